@@ -1,0 +1,30 @@
+"""Empirical Bayes on JAX: estimate a prior from many noisy units, then each unit's posterior."""
+
+from . import dist, families, solvers
+from ._numerics.warning import FitWarning
+from .data import BinomialData, CustomData, Data, NormalData, PoissonData, VarianceData
+from .fitting import Fit, fit
+from .posterior import Posterior, marginal_log_prob, posterior
+from .solvers.matrix import MixtureFit, mixture_weights
+from .solvers.status import Status
+
+__all__ = [
+    "BinomialData",
+    "CustomData",
+    "Data",
+    "Fit",
+    "FitWarning",
+    "MixtureFit",
+    "NormalData",
+    "PoissonData",
+    "Posterior",
+    "Status",
+    "VarianceData",
+    "dist",
+    "families",
+    "fit",
+    "marginal_log_prob",
+    "mixture_weights",
+    "posterior",
+    "solvers",
+]

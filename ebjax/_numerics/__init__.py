@@ -1,0 +1,1 @@
+"""Numerical plumbing that knows no statistics."""

@@ -1,0 +1,69 @@
+"""Turning what users pass into arrays, and naming the first bad entry."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .pytree import Array
+
+
+class Check(NamedTuple):
+    """`failed` marks the entries of `argument` that have the fault `cause`."""
+
+    failed: Array
+    argument: str
+    cause: str
+
+
+def raise_first(checks: Iterable[Check], position: str = "row") -> None:
+    """Raise for the earliest entry that fails a check. The arrays must be concrete."""
+    found = [(np.argwhere(np.atleast_1d(c.failed))[0], c) for c in checks if np.any(c.failed)]
+    if found:
+        index, check = min(found, key=lambda pair: pair[0][0])
+        where = f"row {index[0]}, column {index[1]}" if len(index) > 1 else f"{position} {index[0]}"
+        raise ValueError(f"{check.argument}: {where} {check.cause}")
+
+
+def as_array(name: str, values: Any, *, boolean: bool = True, copy: bool = True) -> Array:
+    """A JAX array as it is; anything else as read-only NumPy float64, with NaN where missing."""
+    if isinstance(values, list | tuple) and any(isinstance(v, jax.Array) for v in values[:1]):
+        values = jnp.asarray(values)
+    array = values if isinstance(values, jax.Array) else _unconverted(name, values)
+    if array.dtype.kind == "b" and not boolean:
+        raise ValueError(f"{name} must be numeric, not boolean")
+    if array.dtype.kind in "cmM":
+        raise ValueError(f"{name} must hold real numbers, not {array.dtype}")
+    if isinstance(array, jax.Array):
+        return array
+    if array.dtype.kind in "OSUT":
+        entries = enumerate(array.ravel().tolist())
+        numbers = [_number(name, *entry, boolean) for entry in entries]
+        array = np.reshape(numbers, array.shape)
+    array = np.array(array, np.float64, copy=copy or None).view()
+    array.flags.writeable = False
+    return array
+
+
+def _unconverted(name: str, values: Any) -> np.ndarray:
+    if isinstance(values, np.ma.MaskedArray):  # np.asarray would discard the mask.
+        if not values.mask.any():
+            return values.data
+        return np.where(values.mask, np.nan, values.data)
+    try:
+        return np.asarray(values)
+    except ValueError as error:
+        raise ValueError(f"{name} must be rectangular: {error}") from None
+
+
+def _number(name: str, row: int, entry: Any, boolean: bool) -> float:
+    if entry is None or type(entry).__name__ == "NAType":
+        return math.nan
+    if isinstance(entry, bool) and not boolean:
+        raise ValueError(f"{name} must be numeric, not boolean")
+    if isinstance(entry, str | bytes | complex) or not hasattr(entry, "__float__"):
+        raise ValueError(f"{name}: row {row} is {entry!r}, not a number")
+    return float(entry)

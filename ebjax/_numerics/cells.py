@@ -1,0 +1,181 @@
+"""Grouping units into cells of nearly equal likelihood, with a hash table that traces under jit.
+
+Each unit has a position and a width, in the same units. Cells divide log width into levels, and
+position into steps in proportion to the level's width, so outliers cost one cell each.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from .pytree import Array, Tree
+from .staging import is_eager, namespace
+from .units import Rows, fold_units
+
+_EMPTY = -(2**63)
+_MAX_PROBES = 48
+# Round numbers in the data stay off cell edges, where rounding would decide their cell.
+PHASE = 0.3819660112501051
+
+# locate(shared, block) -> (the block with unusable rows weightless, positions, widths)
+Locate = Callable[[Tree, Rows], tuple[Rows, Array, Array]]
+
+
+class Lattice(NamedTuple):
+    """Level l holds widths near `unit * 2**(l / levels_per_octave)`, in steps of `step` widths."""
+
+    origin: Array
+    unit: Array
+    step: Array
+    levels_per_octave: Array
+
+    def spacing(self, level: Array) -> Array:
+        return (
+            self.unit * self.step * namespace().exp(level * (math.log(2) / self.levels_per_octave))
+        )
+
+
+class Cells(NamedTuple):
+    """Occupied cells in order of position, followed under `jit` by weightless ones."""
+
+    level: Array
+    index: Array
+    weight: Array
+    member: Tree  # the columns of one unit in the cell
+    moments: Array  # weighted sums of a, b, a², ab, b²: two columns, less the member's
+    overflowed: Array
+
+
+class _Table(NamedTuple):
+    keys: Array
+    places: Array
+    sums: Array
+    member: Tree
+    overflowed: Array
+
+
+def _claim_slots(table: _Table, key: Array, slot: Array, pending: Array) -> tuple[Array, ...]:
+    """Open addressing for a whole block: the largest key takes a free slot, the rest move on."""
+    size = table.keys.shape[0]
+    stride = (((key ^ (key >> 37)) * 0x2545F4914F6CDD1D) >> 40) | 1
+
+    def probe(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        keys, slot, pending, fresh, probes = state
+        free = pending & (keys[slot] == _EMPTY)
+        keys = keys.at[jnp.where(free, slot, size)].max(key, mode="drop")
+        pending &= keys[slot] != key
+        slot = jnp.where(pending, (slot + stride) & (size - 1), slot)
+        return keys, slot, pending, fresh | (free & ~pending), probes + 1
+
+    keys, slot, pending, fresh, _ = jax.lax.while_loop(
+        lambda state: state[2].any() & (state[4] < _MAX_PROBES) & ~table.overflowed,
+        probe,
+        (table.keys, slot, pending, jnp.zeros_like(pending), 0),
+    )
+    return keys, slot, pending, fresh
+
+
+@dataclass(frozen=True)
+class _Insert:
+    locate: Locate
+    with_moments: bool
+
+    def __call__(self, shared: Tree, table: _Table, block: Rows) -> tuple[_Table, None]:
+        context, lattice = shared
+        (columns, weights), position, width = self.locate(context, block)
+        size = table.keys.shape[0]
+        width = jnp.maximum(width, 2.0**-49 * jnp.abs(position))  # A cell spans several floats.
+        level = jnp.floor(jnp.log2(width / lattice.unit) * lattice.levels_per_octave + 0.5)
+        index = jnp.floor((position - lattice.origin) / lattice.spacing(level) + PHASE)
+        whole_level = level.astype(jnp.int64)
+        key = jax.lax.bitcast_convert_type(index + 0.5, jnp.int64) + whole_level
+        # Neighbours in one level take neighbouring slots, and so never collide.
+        slot = (index.astype(jnp.int64) + whole_level * (int(size * PHASE) | 1)) & (size - 1)
+        keys, slot, lost, fresh = _claim_slots(table, key, slot, weights > 0)
+
+        def record(stored: Array, values: Array) -> Array:
+            return stored.at[jnp.where(fresh, slot, size)].set(values, mode="drop")
+
+        if self.with_moments:
+            member = jax.tree.map(record, table.member, columns)
+            a, b = (column - anchor[slot] for column, anchor in zip(columns, member, strict=True))
+            terms = jnp.stack([jnp.ones_like(a), a, b, a * a, a * b, b * b], axis=1)
+        else:
+            # Scatters settle ties separately, so one row is elected to supply every column.
+            row = jnp.arange(block.size)
+            fresh &= record(jnp.zeros(size, row.dtype), row)[slot] == row
+            member = jax.tree.map(record, table.member, columns)
+            terms = jnp.ones((block.size, 1))
+        places = record(table.places, jnp.stack([level, index], axis=1))
+        target = jnp.where(weights > 0, slot, size)
+        sums = table.sums.at[target].add(weights[:, None] * terms, mode="drop")
+        return _Table(keys, places, sums, member, table.overflowed | lost.any()), None
+
+
+def group(
+    locate: Locate,
+    shared: Tree,
+    rows: Rows,
+    lattice: Lattice,
+    *,
+    slots: int,
+    with_moments: bool,
+    width: int = 1,
+) -> Cells:
+    """Group `rows` in one pass. More than `slots / 2` cells (a power of two) is an overflow."""
+    xp = namespace()
+    table = _Table(
+        keys=xp.full(slots, _EMPTY),
+        places=xp.zeros((slots, 2)),
+        sums=xp.zeros((slots, 6 if with_moments else 1)),
+        member=jax.tree.map(lambda a: xp.zeros((slots, *a.shape[1:]), a.dtype), rows.columns),
+        overflowed=xp.asarray(False),
+    )
+    insert = _Insert(locate, with_moments)
+    table, _ = fold_units(insert, (shared, lattice), table, rows, width=width, keep=False)
+    occupied = table.keys != _EMPTY
+    kept = nonzero(occupied, slots // 2)
+    real = xp.arange(len(kept)) < occupied.sum()
+    level, index = table.places[kept].T
+    order = xp.argsort(xp.where(real, index * lattice.spacing(level), xp.inf))
+    kept, real = kept[order], real[order]
+    sums = table.sums[kept] * real[:, None]
+    return Cells(
+        level=level[order],
+        index=index[order],
+        weight=sums[:, 0],
+        member=jax.tree.map(lambda a: a[kept], table.member),
+        moments=sums[:, 1:],
+        overflowed=table.overflowed | (occupied.sum() > slots // 2),
+    )
+
+
+def nonzero(mask: Array, capacity: int) -> Array:
+    """At most `capacity` indices where `mask` holds; under `jit`, padded to it with zeros."""
+    return mask.nonzero()[0][:capacity] if is_eager() else jnp.nonzero(mask, size=capacity)[0]
+
+
+def moment_matched_rows(cells: Cells) -> Rows:
+    """Up to four rows a cell, with its total weight and its two columns' means and covariance."""
+    xp = namespace()
+    a, b, aa, ab, bb = (cells.moments / xp.where(cells.weight > 0, cells.weight, 1.0)[:, None]).T
+
+    def spread(variance: Array, mean_square: Array) -> Array:
+        return xp.sqrt(xp.where(variance > 1e-12 * mean_square, variance, 0.0))
+
+    sd_b = spread(bb - b * b, bb)
+    slope = xp.where(sd_b > 0, (ab - a * b) / xp.where(sd_b > 0, sd_b, 1.0), 0.0)
+    sd_a = spread(aa - a * a - slope * slope, aa)
+    u, v = xp.asarray([[1.0], [1.0], [-1.0], [-1.0]]), xp.asarray([[1.0], [-1.0], [1.0], [-1.0]])
+    # Where a direction has no spread its two rows coincide, and the first takes both weights.
+    share = xp.where(sd_b > 0, 0.5, u > 0) * xp.where(sd_a > 0, 0.5, v > 0)
+    first = cells.member[0] + a + slope * u + sd_a * v
+    second = cells.member[1] + b + sd_b * u
+    rows = jax.tree.map(lambda array: array.T.ravel(), Rows((first, second), share * cells.weight))
+    kept = nonzero(rows.weights > 0, rows.size)
+    columns, weights = jax.tree.map(lambda array: array[kept], rows)
+    return Rows(columns, weights * (xp.arange(len(kept)) < (rows.weights > 0).sum()))

@@ -1,0 +1,48 @@
+"""A user's function as a pytree, whose leaves are the arrays and tracers that it closes over."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .pytree import Array, Record, Tree
+
+
+@dataclass(frozen=True)
+class _Program:
+    # The text is part of the identity, so a changed global never meets stale compiled code.
+    function: Callable[..., Array]
+    text: str
+    jaxpr: Any = field(compare=False)
+
+
+class Closure(Record):
+    """`function`, traced in float64 on arguments of the shapes and types of `examples`."""
+
+    _static = ("program",)
+    program: _Program
+    constants: list[Array]
+
+    def __init__(self, name: str, function: Callable[..., Array], *examples: Tree) -> None:
+        if not callable(function):
+            raise ValueError(f"{name} must be a function, not {type(function).__name__}")
+        with jax.enable_x64(True):
+            closed = jax.make_jaxpr(lambda *args: jnp.asarray(function(*args), float))(*examples)
+        program = _Program(function, str(closed.jaxpr), closed.jaxpr)
+        super().__init__(program=program, constants=list(closed.consts))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.program.jaxpr.outvars[0].aval.shape
+
+    def __call__(self, *args: Array) -> Array:
+        jaxpr = self.program.jaxpr
+        pairs = zip([*self.constants, *args], [*jaxpr.constvars, *jaxpr.invars], strict=True)
+        values = [jnp.asarray(value).astype(variable.aval.dtype) for value, variable in pairs]
+        held = len(self.constants)
+        return jax.core.eval_jaxpr(jaxpr, values[:held], *values[held:])[0]
+
+    def __repr__(self) -> str:
+        return getattr(self.program.function, "__name__", "<function>")

@@ -1,0 +1,213 @@
+"""Run library code in float64 whatever `jax_enable_x64` says, under any transformation.
+
+`jax.enable_x64` covers tracing alone: JAX transposes, batches and lowers later, outside the scope.
+So a traced call is one primitive, whose every rule re-enters the scope. No float64 value reaches
+the caller's program, and a backward pass recomputes what it needs in place of saving it.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from .pytree import Array, Tree
+from .staging import is_traced, running
+
+T = TypeVar("T")
+Flat = Callable[..., list[Array]]
+
+_cached = functools.lru_cache(maxsize=512)
+
+
+def in_float64(function: Callable[..., T], *args: Tree, like: Tree, **static: Any) -> T:
+    """Return `function(*args, **static)`, computed in float64.
+
+    Results are NumPy float64 unless `like` holds a JAX array or `args` a tracer; then they are
+    JAX arrays of its float type, on its device. `function` and `static` must be hashable.
+    """
+    arrays = [leaf for leaf in jax.tree.leaves(like) if isinstance(leaf, jax.Array)]
+    if is_traced(args):
+        leaves, structure = jax.tree.flatten(args)
+        dtype = _float_type(arrays or [leaf for leaf in leaves if is_traced(leaf)])
+        packed = tuple(_would_be_narrowed(leaf) for leaf in leaves)
+        flat = _flattened(function, tuple(static.items()), structure, packed, dtype)
+        leaves = [_pack(leaf) if p else leaf for leaf, p in zip(leaves, packed, strict=True)]
+        results = _call.bind(*leaves, function=flat)
+        return jax.tree.unflatten(flat.structure, results)
+
+    dtype = _float_type(arrays) if arrays else np.dtype(np.float64)
+    device = min(arrays[0].devices(), key=lambda d: d.id) if arrays else None
+    with jax.core.eval_context(), jax.enable_x64(True), running(eagerly=True):
+        with jax.default_device(device or jax.config.jax_default_device), np.errstate(all="ignore"):
+            result = function(*jax.tree.map(_widen_concrete, args), **static)
+            result = jax.tree.map(lambda leaf: _narrow(leaf, dtype), result)
+        return jax.device_put(result, device) if arrays else jax.tree.map(_to_numpy, result)
+
+
+def on_host(array: Array) -> bool:
+    return not isinstance(array, jax.Array) or all(d.platform == "cpu" for d in array.devices())
+
+
+def _to_numpy(array: Array) -> Array:
+    return np.array(array)[()] if isinstance(array, jax.Array) else np.asarray(array)[()]
+
+
+def _float_type(arrays: Sequence[Array]) -> np.dtype:
+    floats = [a.dtype for a in arrays if jnp.issubdtype(a.dtype, jnp.floating)]
+    return jnp.result_type(*floats, jnp.float32) if floats else jnp.result_type(float)
+
+
+def _widen_concrete(leaf: Array) -> Array:
+    if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        return leaf
+    return np.asarray(leaf, np.float64) if on_host(leaf) else leaf.astype(jnp.float64)
+
+
+def _narrow(leaf: Array, dtype: np.dtype) -> Array:
+    leaf = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+    target = {"f": dtype, "i": np.dtype(np.int32)}.get(leaf.dtype.kind, leaf.dtype)
+    return leaf if leaf.dtype == target else leaf.astype(target)
+
+
+def _would_be_narrowed(leaf: Array) -> bool:
+    wide = not is_traced(leaf) and getattr(leaf, "dtype", np.dtype(float)).itemsize == 8
+    is_key = isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return wide and not is_key and jnp.result_type(float) == jnp.float32
+
+
+def _pack(leaf: Array) -> Array:
+    """Float64 as pairs of uint32, which a 32-bit program passes on unrounded."""
+    return np.array(leaf, np.float64)[..., None].view(np.uint32)
+
+
+class _Flattened:
+    """`function` from flat leaves of any type to flat leaves of `dtype`."""
+
+    def __init__(
+        self, function: Callable, static: tuple, inputs: Any, packed: tuple, dtype: np.dtype
+    ) -> None:
+        self._function = functools.partial(function, **dict(static))
+        self._inputs, self._packed, self._dtype = inputs, packed, dtype
+        self.__name__ = function.__name__
+
+    def __call__(self, *leaves: Array) -> list[Array]:
+        def widen(leaf: Array, packed: bool) -> Array:
+            if packed:
+                return jax.lax.bitcast_convert_type(leaf, jnp.float64)
+            is_key = jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+            return leaf if is_key else leaf.astype(jnp.float64)
+
+        args = jax.tree.unflatten(self._inputs, map(widen, leaves, self._packed))
+        with running(eagerly=False):
+            results, self.structure = jax.tree.flatten(self._function(*args))
+        return [_narrow(jnp.asarray(leaf), self._dtype) for leaf in results]
+
+
+_flattened = _cached(_Flattened)
+_jitted = _cached(jax.jit)
+
+
+def _evaluate(*args: Array, function: Flat) -> list[Array]:
+    with jax.enable_x64(True):
+        return _jitted(function)(*args)
+
+
+def _shapes(*args: Any, function: Flat) -> list[jax.core.ShapedArray]:
+    specs = [jax.ShapeDtypeStruct(arg.shape, arg.dtype) for arg in args]
+    with jax.enable_x64(True):
+        results = _jitted(function).eval_shape(*specs)
+    return [jax.core.ShapedArray(result.shape, result.dtype) for result in results]
+
+
+def _lower(context: Any, *args: Any, function: Flat) -> Any:
+    with jax.enable_x64(True):
+        return mlir.lower_fun(_evaluate, multiple_results=True)(context, *args, function=function)
+
+
+def _of_marked(function: Flat, marked: tuple[bool, ...], others: Sequence[Array]) -> Flat:
+    """`function` of its marked arguments alone, returning its float results."""
+
+    def restricted(*values: Array) -> list[Array]:
+        chosen, rest = iter(values), iter(others)
+        results = _jitted(function)(*(next(chosen if mark else rest) for mark in marked))
+        return [result for result in results if result.dtype.kind == "f"]
+
+    return restricted
+
+
+def _partition(values: Sequence[T], marked: Sequence[bool]) -> tuple[list[T], list[T]]:
+    pairs = list(zip(values, marked, strict=True))
+    return [v for v, mark in pairs if mark], [v for v, mark in pairs if not mark]
+
+
+@_cached
+def _tangent_function(function: Flat, marked: tuple[bool, ...]) -> Flat:
+    def tangents(*args: Array) -> list[Array]:
+        moving, fixed = _partition(args[: len(marked)], marked)
+        return jax.jvp(_of_marked(function, marked, fixed), moving, list(args[len(marked) :]))[1]
+
+    return tangents
+
+
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, function: Flat) -> tuple[Any, Any]:
+    marked = tuple(not isinstance(tangent, ad.Zero) for tangent in tangents)
+    results = _call.bind(*primals, function=function)
+    moving = _partition(tangents, marked)[0]
+    moved = iter(_call.bind(*primals, *moving, function=_tangent_function(function, marked)))
+    return results, [
+        next(moved) if r.dtype.kind == "f" else ad.Zero(jax.typeof(r).to_tangent_aval())
+        for r in results
+    ]
+
+
+@_cached
+def _transposed_function(function: Flat, marked: tuple[bool, ...], linear: tuple) -> Flat:
+    def transposed(*args: Array) -> list[Array]:
+        known = marked.count(False)
+        origin = [jnp.zeros(aval.shape, aval.dtype) for aval in linear]
+        pull_back = jax.vjp(_of_marked(function, marked, args[:known]), *origin)[1]
+        return list(pull_back(list(args[known:])))
+
+    return transposed
+
+
+def _transpose(cotangents: Sequence[Any], *args: Any, function: Flat) -> list[Any]:
+    marked = tuple(map(ad.is_undefined_primal, args))
+    linear, known = _partition(args, marked)
+    transposed = _transposed_function(function, marked, tuple(arg.aval for arg in linear))
+    results = iter(_call.bind(*known, *map(ad.instantiate_zeros, cotangents), function=transposed))
+    return [next(results) if mark else None for mark in marked]
+
+
+@_cached
+def _batched_function(function: Flat, axes: tuple[int | None, ...]) -> Flat:
+    def batched(*args: Array) -> list[Array]:
+        if jax.default_backend() != "cpu":
+            return jax.vmap(_jitted(function), axes)(*args)
+        # A CPU gains nothing from lockstep, in which every loop waits for the slowest problem.
+        mapped = {i: jnp.moveaxis(args[i], a, 0) for i, a in enumerate(axes) if a is not None}
+        return jax.lax.map(
+            lambda one: _jitted(function)(*(one.get(i, arg) for i, arg in enumerate(args))), mapped
+        )
+
+    return batched
+
+
+def _batch(args: Sequence[Array], axes: Sequence[Any], *, function: Flat) -> tuple[Any, Any]:
+    results = _call.bind(*args, function=_batched_function(function, tuple(axes)))
+    return results, [0] * len(results)
+
+
+_call = Primitive("in_float64")
+_call.multiple_results = True
+_call.def_impl(_evaluate)
+_call.def_abstract_eval(_shapes)
+mlir.register_lowering(_call, _lower)
+ad.primitive_jvps[_call] = _jvp
+ad.primitive_transposes[_call] = _transpose
+batching.primitive_batchers[_call] = _batch

@@ -1,0 +1,102 @@
+"""Control flow that runs in Python on concrete values and is staged on traced ones.
+
+Solvers are written once against these helpers. Eagerly, their bookkeeping runs in NumPy, which
+compiles nothing and allows sizes that follow the data; only the passes over units are compiled.
+"""
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .pytree import Array, Tree
+
+T = TypeVar("T")
+
+_EAGER = contextvars.ContextVar("eager", default=False)
+
+
+@contextlib.contextmanager
+def running(*, eagerly: bool) -> Iterator[None]:
+    """Declare whether the enclosed code sees values or is being traced."""
+    token = _EAGER.set(eagerly)
+    try:
+        yield
+    finally:
+        _EAGER.reset(token)
+
+
+def is_eager() -> bool:
+    return _EAGER.get()
+
+
+def is_traced(*trees: Tree) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def namespace() -> Any:
+    """NumPy when running eagerly, `jax.numpy` otherwise."""
+    return np if is_eager() else jnp
+
+
+def fetch(tree: T) -> T:
+    """Bring results to the host when running eagerly."""
+    return jax.tree.map(np.asarray, tree) if is_eager() else tree
+
+
+def compiled(function: Callable[..., T], *static: str) -> Callable[..., T]:
+    """`jax.jit` for functions that use this module."""
+
+    def staged(*args: Any, **kwargs: Any) -> T:
+        with running(eagerly=False):
+            return function(*args, **kwargs)
+
+    staged.__name__ = function.__name__
+    return jax.jit(staged, static_argnames=static)
+
+
+def while_loop(proceed: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
+    if not is_eager():
+        return jax.lax.while_loop(proceed, step, state)
+    while proceed(state):
+        state = step(state)
+    return state
+
+
+def branch(condition: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+    if is_eager():
+        return if_true() if condition else if_false()
+    return jax.lax.cond(condition, if_true, if_false)
+
+
+def round_up(size: int, smallest: int = 8) -> int:
+    """The next of `smallest` times 1, 1.5, 2, 3, 4, 6, ..., so that few shapes are compiled."""
+    while smallest * 3 // 2 < size:
+        smallest *= 2
+    return smallest if size <= smallest else smallest * 3 // 2
+
+
+def with_capacity(needed: Array, smallest: int, largest: int, run: Callable[[int], T]) -> T:
+    """Call `run` with a static size of at least `needed` and at most `largest`."""
+    if is_eager():
+        return run(min(round_up(int(needed), smallest), largest))
+    # Every traced size is compiled whether it runs or not, so sizes go up in wide steps.
+    if largest <= 2 * smallest:
+        return run(largest)
+    return jax.lax.cond(
+        needed <= smallest,
+        lambda: run(smallest),
+        lambda: with_capacity(needed, 4 * smallest, largest, run),
+    )
+
+
+def scatter_max(target: Array, place: tuple[Array, ...], values: Array) -> Array:
+    """`target.at[place].max(values)`; an eager `target` is overwritten."""
+    if not is_eager():
+        return target.at[place].max(values)
+    np.maximum.at(target, place, values)
+    return target

@@ -1,0 +1,10 @@
+"""Observations with their known sampling model."""
+
+from .base import Data
+from .binomial import BinomialData
+from .custom import CustomData
+from .normal import NormalData
+from .poisson import PoissonData
+from .variance import VarianceData
+
+__all__ = ["BinomialData", "CustomData", "Data", "NormalData", "PoissonData", "VarianceData"]

@@ -1,0 +1,234 @@
+"""What every sampling model shares: columns, weights, missing values and checks."""
+
+import functools
+import math
+import operator
+from collections.abc import Iterator
+from typing import Any, ClassVar, Literal, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._numerics.arrays import Check, as_array, raise_first
+from .._numerics.precision import on_host
+from .._numerics.pytree import Array, Record
+from .._numerics.staging import is_eager, is_traced
+from .._numerics.units import Rows
+
+Missing = Literal["raise", "omit"]
+LEAVE_OUT = "weight 0 leaves the row out of the fit"
+# The log kernel of a unit 10 standard errors away.
+FAR_LOG_KERNEL = -50.0
+
+
+class Data(Record):
+    """Observations of N units.
+
+    Every subclass also takes:
+
+    - `weights`: how many units each row stands for (frequencies, never precisions). A row of
+      weight 0 is left out of a fit and still gets its posterior.
+    - `covariates`: an N by p array or data frame, kept for families that use it.
+    - `missing`: "raise", or "omit" to leave rows with NaN, None, NA or a mask out of a fit. An
+      omitted row keeps its place: its posterior is the prior, its log marginal is 0.
+
+    The underscored methods define a model. They take one unit's `*row` and ignore the columns of
+    `self`, so that compiled code depends on `_model()` alone.
+    """
+
+    _static = ("names", "missing")
+    names: tuple[str, ...]
+    columns: tuple[Array, ...]
+    weights: Array | None
+    covariates: Array | None
+    missing: Missing
+
+    # The values that θ can take.
+    _domain: ClassVar[tuple[float, float]] = (-math.inf, math.inf)
+
+    def __init__(
+        self,
+        columns: dict[str, Array],
+        weights: Any,
+        covariates: Any,
+        missing: Missing,
+        **fields: Any,
+    ) -> None:
+        if missing not in ("raise", "omit"):
+            raise ValueError(f"missing must be 'raise' or 'omit', not {missing!r}")
+        weights = None if weights is None else as_array("weights", weights)
+        self._check_shapes(columns if weights is None else columns | {"weights": weights})
+        super().__init__(
+            names=tuple(columns),
+            columns=tuple(columns.values()),
+            weights=weights,
+            covariates=None if covariates is None else as_array("covariates", covariates),
+            missing=missing,
+            **fields,
+        )
+        if self.covariates is not None:
+            shape = self.covariates.shape
+            if len(shape) not in (1, 2) or shape[0] != len(self):
+                raise ValueError(f"covariates has shape {shape}; it needs ({len(self)}, p)")
+            if len(shape) == 1:
+                self.__dict__["covariates"] = self.covariates[:, None]
+        if not is_traced(self):
+            self._raise_for_bad_rows(fitting=False)
+
+    def _check_shapes(self, arrays: dict[str, Array]) -> None:
+        (first, leading), *others = arrays.items()
+        for name, array in others:
+            if array.shape not in ((), leading.shape):
+                raise ValueError(
+                    f"{first} has shape {leading.shape} and {name} has shape {array.shape}; "
+                    f"each needs shape (N,), or {name} can be one number"
+                )
+        if leading.ndim != 1:
+            raise ValueError(f"{first} has shape {leading.shape}; it needs (N,), one value a unit")
+
+    def __len__(self) -> int:
+        return self.columns[0].shape[0]
+
+    def _shown(self) -> dict[str, Any]:
+        optional = {"weights": self.weights, "covariates": self.covariates}
+        shown = dict(zip(self.names, self.columns, strict=True))
+        shown |= {name: value for name, value in optional.items() if value is not None}
+        return shown | ({"missing": "omit"} if self.missing == "omit" else {})
+
+    # The model.
+
+    def _checks(self, *row: Array) -> Iterator[Check]:
+        """Faults that make a row invalid. A NaN fails none. Runs on NumPy and JAX arrays."""
+        yield from ()
+
+    def _fit_checks(self, *row: Array) -> Iterator[Check]:
+        """Faults that keep a valid row out of a fit."""
+        yield from ()
+
+    def _informative(self, *row: Array) -> Array:
+        """False where the likelihood is flat in θ."""
+        return True
+
+    def _log_kernel(self, theta: Array, *row: Array) -> Array:
+        """The log-likelihood less `_log_peak`."""
+        raise NotImplementedError
+
+    def _log_kernels(self, atoms: Array, *row: Array) -> Array:
+        return jax.vmap(lambda theta: self._log_kernel(theta, *row))(atoms)
+
+    def _log_peak(self, *row: Array) -> Array:
+        """The largest log-likelihood over θ where that is known, or else 0."""
+        return jnp.zeros(())
+
+    def _log_kernel_parts(self, theta: Array, hull: Array, *row: Array) -> tuple[Array, Array]:
+        """`_log_kernel` as a part in θ and a constant, for θ in the interval `hull`.
+
+        A model overrides this to keep the first part accurate for a unit far outside `hull`.
+        """
+        return self._log_kernel(theta, *row), jnp.zeros(())
+
+    def _unsuitable(self, theta: Array, argument: str) -> Check:
+        low, high = self._domain
+        cause = f"is not a finite value in [{low}, {high}], which {type(self).__name__} needs"
+        return Check(~((theta >= low) & (theta <= high) & (abs(theta) < math.inf)), argument, cause)
+
+    # The model's view of the rows.
+
+    def _model(self) -> Self:
+        return self._replace(columns=None, weights=None, covariates=None)
+
+    def _rows(self) -> Rows:
+        """Full-length columns. A row with a missing weight or covariate is marked as missing."""
+        host = is_eager() and all(isinstance(a, np.ndarray) for a in jax.tree.leaves(self.columns))
+        xp = np if host else jnp
+
+        def full(array: Array) -> Array:
+            array = xp.asarray(array)
+            return array if array.ndim else xp.broadcast_to(array, len(self))
+
+        weights = full(1.0 if self.weights is None else self.weights)
+        if self.covariates is not None:
+            weights = xp.where(xp.isfinite(self.covariates).all(axis=1), weights, xp.nan)
+        return Rows(tuple(map(full, self.columns)), weights)
+
+    def _row_checks(self, rows: Rows, *, fitting: bool) -> Iterator[Check]:
+        columns, weights = rows
+        if self.missing == "raise":
+            for name, column in zip([*self.names, "weights"], [*columns, weights], strict=True):
+                yield Check(_is_nan(column), name, "is missing; missing='omit' leaves it out")
+        yield Check((weights < 0) | (weights == math.inf), "weights", "is negative or infinite")
+        yield from self._checks(*columns)
+        if fitting:
+            counted = (weights > 0) & ~_any(map(_is_nan, columns))
+            for check in self._fit_checks(*columns):
+                yield check._replace(failed=check.failed & counted)
+
+    def _invalid(self, rows: Rows, *, fitting: bool) -> Array:
+        return _any(check.failed for check in self._row_checks(rows, fitting=fitting))
+
+    def _raise_for_bad_rows(self, *, fitting: bool) -> None:
+        if self.covariates is not None:
+            covariates = np.asarray(self.covariates)
+            bad = np.isinf(covariates) if self.missing == "omit" else ~np.isfinite(covariates)
+            raise_first([Check(bad, "covariates", "is missing or infinite")])
+        rows = Rows(self.columns, np.ones(()) if self.weights is None else self.weights)
+        if not all(map(on_host, jax.tree.leaves(rows))):
+            with jax.core.eval_context(), jax.enable_x64(True):
+                if not _any_invalid(self._model(), rows, fitting=fitting):
+                    return
+        with np.errstate(invalid="ignore"):
+            rows = jax.tree.map(lambda array: np.asarray(array, np.float64), rows)
+            raise_first(self._row_checks(rows, fitting=fitting))
+
+    def _screened(self, block: Rows) -> Rows:
+        """The block with missing and uninformative rows made weightless and harmless.
+
+        Masking a result is not enough, since a NaN behind the mask still reaches gradients. So
+        these rows borrow the values of a usable row.
+        """
+        columns, weights = block
+        usable = (weights > 0) & self._informative(*columns) & ~_any(map(_is_nan, columns))
+        donor = jnp.argmax(usable)
+
+        def replace(column: Array) -> Array:
+            stand_in = jnp.where(usable[donor], jax.lax.stop_gradient(column[donor]), 1.0)
+            return jnp.where(usable.reshape(-1, *[1] * (column.ndim - 1)), column, stand_in)
+
+        return Rows(tuple(map(replace, columns)), jnp.where(usable, weights, 0.0))
+
+
+class ScaledData(Data):
+    """A two-column model with a scale for θ on which its likelihood has a near constant width."""
+
+    def _locate(self, *row: Array) -> tuple[Array, Array]:
+        """The unit's own estimate of θ and its standard error, on that scale."""
+        raise NotImplementedError
+
+    def _from_scale(self, position: Array) -> Array:
+        raise NotImplementedError
+
+
+def check_data(data: Any) -> None:
+    if not isinstance(data, Data):
+        raise ValueError(f"data must be NormalData(x, se) or the like, not {type(data).__name__}")
+
+
+def count_checks(counts: Array, name: str) -> Iterator[Check]:
+    yield Check((counts < 0) | (counts == math.inf), name, "is negative or infinite")
+    yield Check(abs(counts - counts.round()) > 0, name, "is not a whole number")
+
+
+def _is_nan(column: Array) -> Array:
+    nan = column != column
+    return nan.any(axis=tuple(range(1, nan.ndim))) if nan.ndim > 1 else nan
+
+
+def _any(masks: Any) -> Array:
+    return functools.reduce(operator.or_, masks)
+
+
+@functools.partial(jax.jit, static_argnames="fitting")
+def _any_invalid(model: Data, rows: Rows, *, fitting: bool) -> Array:
+    rows = jax.tree.map(lambda array: array.astype(jnp.float64), rows)
+    return model._invalid(rows, fitting=fitting).any()

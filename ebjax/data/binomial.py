@@ -1,0 +1,71 @@
+"""The binomial sampling model."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+
+from .._numerics.arrays import Check, as_array
+from .._numerics.pytree import Array
+from .._numerics.special import half_deviance, log_poisson_peak, safe_log
+from .._numerics.staging import namespace
+from .base import Missing, ScaledData, count_checks
+
+
+class BinomialData(ScaledData):
+    """successes ~ Binomial(trials, θ), with `successes` of shape (N,) and `trials` a number or (N,).
+
+    Booleans count as 0 and 1. A unit with no trials gets the prior. See `Data` for the other
+    arguments.
+    """
+
+    _domain = (0.0, 1.0)
+    successes = property(lambda self: self.columns[0])
+    trials = property(lambda self: self.columns[1])
+
+    def __init__(
+        self,
+        successes: Any,
+        trials: Any,
+        *,
+        weights: Any = None,
+        covariates: Any = None,
+        missing: Missing = "raise",
+    ) -> None:
+        columns = {
+            "successes": as_array("successes", successes),
+            "trials": as_array("trials", trials, boolean=False),
+        }
+        super().__init__(columns, weights, covariates, missing)
+
+    def _checks(self, *row: Array) -> Iterator[Check]:
+        successes, trials = row
+        yield from count_checks(successes, "successes")
+        yield from count_checks(trials, "trials")
+        yield Check(successes > trials, "successes", "is too large: successes exceed trials")
+
+    def _informative(self, *row: Array) -> Array:
+        return row[1] > 0
+
+    def _log_kernel(self, theta: Array, *row: Array) -> Array:
+        successes, trials = row
+        # Cell averages of rows without failures may leave a rounding residue.
+        failures = jnp.where(trials - successes < 0.25, 0.0, trials - successes)
+        excess = theta * trials - successes
+        log_ratio = safe_log(theta) - safe_log(successes / trials)
+        log_ratio_failures = safe_log(1 - theta) - safe_log(failures / trials)
+        return -half_deviance(successes, excess, log_ratio) - half_deviance(
+            failures, (1 - theta) * trials - failures, log_ratio_failures
+        )
+
+    def _log_peak(self, *row: Array) -> Array:
+        successes, trials = row
+        peaks = log_poisson_peak(jnp.stack([successes, trials - successes, trials]))
+        return peaks[0] + peaks[1] - peaks[2]
+
+    def _locate(self, *row: Array) -> tuple[Array, Array]:
+        successes, trials = row
+        return 2 * jnp.arctan2(jnp.sqrt(successes), jnp.sqrt(trials - successes)), trials**-0.5
+
+    def _from_scale(self, position: Array) -> Array:
+        return namespace().sin(position / 2) ** 2

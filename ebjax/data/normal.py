@@ -1,0 +1,71 @@
+"""The normal sampling model."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+
+from .._numerics.arrays import Check, as_array
+from .._numerics.pytree import Array
+from .._numerics.special import LOG_2PI
+from .base import LEAVE_OUT, Missing, ScaledData
+
+
+class NormalData(ScaledData):
+    """x ~ N(θ, se²), with `x` of shape (N,) and `se` a number or (N,).
+
+    A unit with infinite `se` says nothing about θ and gets the prior. One with `se` 0 cannot be
+    fitted. See `Data` for the other arguments.
+    """
+
+    x = property(lambda self: self.columns[0])
+    se = property(lambda self: self.columns[1])
+
+    def __init__(
+        self,
+        x: Any,
+        se: Any = 1.0,
+        *,
+        weights: Any = None,
+        covariates: Any = None,
+        missing: Missing = "raise",
+    ) -> None:
+        columns = {"x": as_array("x", x), "se": as_array("se", se, boolean=False)}
+        super().__init__(columns, weights, covariates, missing)
+
+    def _checks(self, *row: Array) -> Iterator[Check]:
+        x, se = row
+        yield Check(abs(x) == math.inf, "x", "is infinite")
+        yield Check(se < 0, "se", "is negative")
+
+    def _fit_checks(self, *row: Array) -> Iterator[Check]:
+        yield Check(row[1] == 0, "se", f"is 0, which makes the likelihood unbounded; {LEAVE_OUT}")
+
+    def _informative(self, *row: Array) -> Array:
+        return row[1] < math.inf
+
+    def _log_kernel(self, theta: Array, *row: Array) -> Array:
+        x, se = row
+        return -0.5 * ((x - theta) * (1 / se)) ** 2
+
+    def _log_peak(self, *row: Array) -> Array:
+        return -0.5 * LOG_2PI - jnp.log(_positive(row[1]))
+
+    def _log_kernel_parts(self, theta: Array, hull: Array, *row: Array) -> tuple[Array, Array]:
+        x, se = row[0], _positive(row[1])
+        nearest = jnp.where(x < hull[0], hull[0], jnp.where(x > hull[1], hull[1], x))
+        beyond = jnp.clip((x - nearest) / se, -1e150, 1e150)
+        within = (nearest - theta) * (1 / se)
+        return -within * (0.5 * within + beyond), -0.5 * beyond**2
+
+    def _locate(self, *row: Array) -> tuple[Array, Array]:
+        return row[0], row[1]
+
+    def _from_scale(self, position: Array) -> Array:
+        return position
+
+
+def _positive(se: Array) -> Array:
+    """An exact observation is the limit of precise ones: its posterior is the nearest atom."""
+    return jnp.where(se == 0, 1e-100, se)

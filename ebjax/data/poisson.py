@@ -1,0 +1,62 @@
+"""The Poisson sampling model."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+
+from .._numerics.arrays import Check, as_array
+from .._numerics.pytree import Array
+from .._numerics.special import half_deviance, log_poisson_peak, safe_log
+from .base import Missing, ScaledData, count_checks
+
+
+class PoissonData(ScaledData):
+    """counts ~ Poisson(θ · exposure), with `counts` of shape (N,) and `exposure` a number or (N,).
+
+    A unit with no exposure gets the prior. See `Data` for the other arguments.
+    """
+
+    _domain = (0.0, math.inf)
+    counts = property(lambda self: self.columns[0])
+    exposure = property(lambda self: self.columns[1])
+
+    def __init__(
+        self,
+        counts: Any,
+        exposure: Any = 1.0,
+        *,
+        weights: Any = None,
+        covariates: Any = None,
+        missing: Missing = "raise",
+    ) -> None:
+        columns = {
+            "counts": as_array("counts", counts),
+            "exposure": as_array("exposure", exposure, boolean=False),
+        }
+        super().__init__(columns, weights, covariates, missing)
+
+    def _checks(self, *row: Array) -> Iterator[Check]:
+        counts, exposure = row
+        yield from count_checks(counts, "counts")
+        yield Check((exposure < 0) | (exposure == math.inf), "exposure", "is negative or infinite")
+        yield Check((counts > 0) & (exposure == 0), "counts", "is positive at zero exposure")
+
+    def _informative(self, *row: Array) -> Array:
+        return row[1] > 0
+
+    def _log_kernel(self, theta: Array, *row: Array) -> Array:
+        counts, exposure = row
+        log_ratio = safe_log(theta) - safe_log(counts / exposure)
+        return -half_deviance(counts, theta * exposure - counts, log_ratio)
+
+    def _log_peak(self, *row: Array) -> Array:
+        return log_poisson_peak(row[0])
+
+    def _locate(self, *row: Array) -> tuple[Array, Array]:
+        counts, exposure = row
+        return 2 * jnp.sqrt(counts / exposure), exposure**-0.5
+
+    def _from_scale(self, position: Array) -> Array:
+        return (position / 2) ** 2

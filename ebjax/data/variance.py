@@ -1,0 +1,72 @@
+"""The scaled chi-squared sampling model of sample variances."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+
+from .._numerics.arrays import Check, as_array
+from .._numerics.pytree import Array
+from .._numerics.special import half_deviance, log_poisson_peak, safe_log
+from .._numerics.staging import namespace
+from .base import LEAVE_OUT, Missing, ScaledData
+
+
+class VarianceData(ScaledData):
+    """s2 ~ θ · χ²(df) / df, with `s2` of shape (N,) and `df` a number or (N,).
+
+    A unit with `df` 0 gets the prior. One with `s2` 0 cannot be fitted. See `Data` for the other
+    arguments.
+    """
+
+    _domain = (0.0, math.inf)
+    s2 = property(lambda self: self.columns[0])
+    df = property(lambda self: self.columns[1])
+
+    def __init__(
+        self,
+        s2: Any,
+        df: Any,
+        *,
+        weights: Any = None,
+        covariates: Any = None,
+        missing: Missing = "raise",
+    ) -> None:
+        columns = {"s2": as_array("s2", s2), "df": as_array("df", df, boolean=False)}
+        super().__init__(columns, weights, covariates, missing)
+
+    def _checks(self, *row: Array) -> Iterator[Check]:
+        for name, column in zip(self.names, row, strict=True):
+            yield Check((column < 0) | (column == math.inf), name, "is negative or infinite")
+
+    def _fit_checks(self, *row: Array) -> Iterator[Check]:
+        s2, df = row
+        cause = f"is 0, which has zero or unbounded density under every prior; {LEAVE_OUT}"
+        yield Check((s2 == 0) & (df > 0), "s2", cause)
+
+    def _informative(self, *row: Array) -> Array:
+        return row[1] > 0
+
+    def _log_kernel(self, theta: Array, *row: Array) -> Array:
+        s2, df = row
+        # With s2 = 0 the peak is at infinity; any finite reference gives the same posterior.
+        reference = jnp.where(s2 > 0, s2, 1.0)
+        positive = jnp.where(theta > 0, theta, 1.0)
+        log_ratio = safe_log(reference) - safe_log(positive)
+        kernel = -0.5 * df * half_deviance(jnp.ones(()), s2 * (1 / positive) - 1, log_ratio)
+        return jnp.where(theta > 0, kernel, -jnp.inf)
+
+    def _log_peak(self, *row: Array) -> Array:
+        s2, df = row
+        at_zero = jnp.where(df > 2, -jnp.inf, jnp.where(df < 2, jnp.inf, 0.0))
+        scale = jnp.where(s2 > 0, -safe_log(s2), at_zero)
+        return log_poisson_peak(df / 2) + jnp.log(df / 2) + scale
+
+    def _locate(self, *row: Array) -> tuple[Array, Array]:
+        s2, df = row
+        # Below 2 df the likelihood's steep side is still about 1 wide in log θ.
+        return jnp.log(s2), jnp.sqrt(2 / jnp.maximum(df, 2.0))
+
+    def _from_scale(self, position: Array) -> Array:
+        return namespace().exp(position)

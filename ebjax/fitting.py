@@ -1,0 +1,84 @@
+"""Estimating a prior."""
+
+from typing import Any
+
+from ._numerics import progress as progress_bar
+from ._numerics.precision import in_float64
+from ._numerics.pytree import Array, Record, Tree
+from .data.base import Data, check_data
+from .dist import Distribution
+from .families import NPMLE, Family
+from .families.base import Estimate
+from .posterior import Posterior
+from .solvers.driver import announce, checked_options, not_differentiable
+from .solvers.mixture import MixtureSolver
+
+
+class Fit(Record):
+    """An estimated prior with its diagnostics.
+
+    - `log_likelihood`: the weighted sum of log marginal densities, with all constants.
+    - `gap`: the most that any other weights on the same grid could add to it, computed on all the
+      data in float64.
+    - `converged`: whether `gap <= tol * N`, where N is the total weight of the fitted units.
+    - `status`: a `Status`, or its integer after a transformation. Anything but 0 needs attention.
+    - `steps`: the solver's EM and Newton steps.
+    """
+
+    prior: Distribution
+    log_likelihood: Array
+    gap: Array
+    converged: Array
+    status: Array
+    steps: Array
+
+    def posterior(self, data: Data) -> Posterior:
+        """The posterior of fitted or new units: `ebjax.posterior(self.prior, data)`."""
+        return Posterior(self.prior, data)
+
+
+def _estimate(
+    family: Family, data: Data, init: Tree, tol: Array, *, solver: MixtureSolver
+) -> Estimate:
+    family, data, init = not_differentiable((family, data, init))
+    return family._fit(data, init, tol, solver=solver)
+
+
+def fit(
+    data: Data,
+    family: Family = NPMLE(),  # noqa: B008 (immutable)
+    *,
+    init: Any = None,
+    solver: MixtureSolver | None = None,
+    tol: float = 1e-8,
+    progress: bool | None = None,
+) -> Fit:
+    """Estimate the prior G of θ by maximising the marginal likelihood of `data` over `family`.
+
+    Args:
+        data: The units, with their sampling model.
+        family: The priors to search.
+        init: Where to start: one weight for each grid point, an earlier `Fit`, or its prior.
+        solver: `solvers.Newton()`, the default, or `solvers.EM()`.
+        tol: The gap in log-likelihood, for each unit, at which to stop.
+        progress: Whether to show a progress bar. By default a long eager fit on a terminal does.
+
+    With concrete input, bad data raises `ValueError` and a status other than OK warns. Under `jit`
+    and `vmap`, `status` reports both, and invalid input gives NaN.
+
+    >>> import ebjax as eb
+    >>> data = eb.NormalData([-2, -1, 0, 1, 4], se=1)
+    >>> fit = eb.fit(data, eb.families.NPMLE([-2, 0, 2, 4]))
+    >>> fit.prior.weights.round(3)
+    array([0.205, 0.594, 0.   , 0.201])
+    """
+    check_data(data)
+    if not isinstance(family, Family):
+        raise ValueError(f"family must be like families.NPMLE(), not {family!r}")
+    if not len(data):
+        raise ValueError("data has no observations to fit")
+    solver, tolerance = checked_options(solver, tol)
+    start = family._initial(init.prior if isinstance(init, Fit) else init)
+    with progress_bar.shown(progress):
+        estimate = in_float64(_estimate, family, data, start, tolerance, like=data, solver=solver)
+    return Fit(**estimate._replace(status=announce(estimate.status, estimate.gap))._asdict())

@@ -1,0 +1,112 @@
+"""The problem of mixture weights, and the pass over units that gives its value and gradient.
+
+With ℓ(w) the mean log marginal likelihood, concavity and w · ∇ℓ = 1 give
+max ℓ − ℓ(w) <= log max_j ∂ℓ/∂w_j. That bound, times N, is the gap.
+"""
+
+import dataclasses
+import numbers
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from .._numerics.pytree import Array, Tree
+from .._numerics.special import shifted_exp
+from .._numerics.staging import fetch, namespace
+from .._numerics.units import Rows, fold_units
+
+# likelihood(components, block) -> (row weights, log-likelihoods of shape (rows, components))
+# It is a pytree, and gives finite values for weightless rows.
+Likelihood = Callable[[Tree, Rows], tuple[Array, Array]]
+
+
+class Problem(NamedTuple):
+    likelihood: Likelihood
+    components: Tree  # arrays of leading size M
+    rows: Rows
+    total_weight: Array
+    # False promises log-likelihoods of at most 0, so a pass may skip finding each row's largest.
+    needs_shift: Array
+
+    @property
+    def width(self) -> int:
+        return jax.tree.leaves(self.components)[0].shape[0]
+
+
+class Evaluation(NamedTuple):
+    value: Array  # ℓ(w)
+    gradient: Array
+    lowest: Array  # the smallest log marginal likelihood of a unit
+    density: Array  # each row's marginal likelihood over exp(shift), or None
+    shift: Array
+
+    @property
+    def gap(self) -> Array:
+        """The certificate, for each unit of weight."""
+        xp = namespace()
+        return xp.maximum(xp.log(self.gradient.max()), 0.0)
+
+    def without_rows(self) -> "Evaluation":
+        return self._replace(density=None, shift=None)
+
+
+class Solution(NamedTuple):
+    weights: Array
+    evaluation: Evaluation  # on all the data
+    steps: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class MixtureSolver:
+    max_steps: int
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.max_steps, numbers.Integral) or self.max_steps < 0:
+            raise ValueError(f"max_steps must be a whole number >= 0, not {self.max_steps!r}")
+
+    def _solve(
+        self, problem: Problem, compress: Callable[[], Rows | None], start: Array, tol: Array
+    ) -> Solution:
+        """Improve the positive weights `start` until the gap for each unit is at most `tol`.
+
+        `compress` gives fewer rows with about the same ℓ: None or weightless rows if it cannot.
+        """
+        raise NotImplementedError
+
+
+def _accumulate(shared: Tree, totals: Tree, block: Rows) -> tuple[Tree, Tree]:
+    likelihood, components, weights, total_weight, needs_shift = shared
+    counts, log_matrix = likelihood(components, block)
+    shift = jax.lax.cond(
+        needs_shift, lambda: log_matrix.max(axis=1), lambda: jnp.zeros_like(counts)
+    )
+    matrix = shifted_exp(log_matrix, shift[:, None])
+    present = counts > 0
+
+    def log_likelihood(weights: Array) -> tuple[Array, Tree]:
+        density = jnp.where(present, matrix @ weights, 1.0)
+        # An impossible row has shift -inf or NaN, and carries that into the total.
+        log_density = jnp.where(present, jnp.log(density) + shift, 0.0)
+        lowest = jnp.where(present, log_density, jnp.inf).min()
+        return (counts / total_weight * log_density).sum(), (lowest, density)
+
+    (value, (lowest, density)), gradient = jax.value_and_grad(log_likelihood, has_aux=True)(weights)
+    totals = (totals[0] + value, totals[1] + gradient, jnp.minimum(totals[2], lowest))
+    return totals, (jnp.where(present, density, 0.0), shift)
+
+
+def evaluate(problem: Problem, weights: Array, *, by_row: bool = False) -> Evaluation:
+    """One pass over the problem's rows."""
+    xp = namespace()
+    total_weight, needs_shift = xp.asarray(problem.total_weight), xp.asarray(problem.needs_shift)
+    totals, rows = fold_units(
+        _accumulate,
+        (problem.likelihood, problem.components, weights, total_weight, needs_shift),
+        (xp.zeros(()), xp.zeros(problem.width), xp.full((), xp.inf, float)),
+        problem.rows,
+        width=problem.width,
+        keep=by_row,
+    )
+    return Evaluation(*totals, *(fetch(rows) if by_row else (None, None)))

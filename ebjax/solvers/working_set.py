@@ -1,0 +1,176 @@
+"""Constrained Newton steps for mixture weights, on the support and the gradient's peaks.
+
+The objective is ℓ(w) + (tilt − 1)·w over w >= 0. Without a tilt its maximum sums to 1 by itself.
+Weights are `sparse + share * background`: the dense start is one more column, which keeps every
+row's density positive until the working set has found the columns that replace it.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from .._numerics.pytree import Array, Tree
+from .._numerics.special import shifted_exp
+from .._numerics.staging import branch, fetch, namespace, while_loop, with_capacity
+from .._numerics.units import Rows, fold_units
+from .mixture import Evaluation, Problem, evaluate
+from .quadratic import local_peaks, maximise
+
+_SMALLEST_SET = 64
+_TILE = 128
+# The quadratic model of log(m) is poor near m = 0, and a density regains only a doubling a step.
+_DENSITY_FLOOR = 0.05
+_MAX_BACKTRACKS = 20
+
+
+class Background(NamedTuple):
+    weights: Array
+    density: Array
+
+
+class Iterate(NamedTuple):
+    coordinates: Array  # the sparse weights, then the background's share
+    favoured: Array  # where the last quadratic model had its optimum positive
+    evaluation: Evaluation
+    steps: Array
+    stalled: Array
+
+    def weights(self, background: Background) -> Array:
+        return _combine(self.coordinates, background)
+
+
+def _combine(coordinates: Array, background: Background) -> Array:
+    return coordinates[:-1] + coordinates[-1] * background.weights
+
+
+def begin(weights: Array, evaluation: Evaluation, steps: Array) -> tuple[Background, Iterate]:
+    """Start from dense weights, which have been evaluated by row."""
+    xp = namespace()
+    coordinates = xp.append(xp.zeros_like(weights), 1.0)
+    iterate = Iterate(coordinates, coordinates > 0, evaluation, steps, xp.asarray(False))
+    return Background(weights, evaluation.density), iterate
+
+
+def _add_gram(total: Array, scores: Array) -> Array:
+    """total + scoresᵀ scores. Rows in order of position touch few tiles of a wide matrix."""
+    rows, width = scores.shape
+    if width <= 2 * _TILE or width % _TILE:
+        return total + scores.T @ scores
+    tiles = width // _TILE
+    touched = (scores > 1e-14).any(axis=0).reshape(tiles, _TILE).any(axis=1)
+    starts, count = jnp.nonzero(touched, size=tiles)[0] * _TILE, touched.sum()
+
+    def add_tile(pair: Array, total: Array) -> Array:
+        corner = starts[pair // count], starts[pair % count]
+        left, right = (jax.lax.dynamic_slice(scores, (0, c), (rows, _TILE)) for c in corner)
+        tile = jax.lax.dynamic_slice(total, corner, (_TILE, _TILE)) + left.T @ right
+        return jax.lax.dynamic_update_slice(total, tile, corner)
+
+    return jax.lax.fori_loop(0, count * count, add_tile, total)
+
+
+def _accumulate_curvature(shared: Tree, total: Array, block: Rows) -> tuple[Array, None]:
+    likelihood, components, is_background, total_weight = shared
+    columns, density, shift, background = block.columns
+    counts, log_matrix = likelihood(components, Rows(columns, block.weights))
+    matrix = shifted_exp(log_matrix, shift[:, None])
+    matrix = jnp.where(is_background, background[:, None], matrix)
+    factor = jnp.where(counts > 0, jnp.sqrt(counts / total_weight) / density, 0.0)
+    return _add_gram(total, matrix * factor[:, None]), None
+
+
+def _newton_target(
+    problem: Problem, background: Background, state: Iterate, slope: Array, tol: Array
+) -> Array:
+    """The optimum of the quadratic model on the working set."""
+    xp, width = namespace(), problem.width
+    support = state.coordinates > 0
+    peaks = xp.append(local_peaks(slope[:-1]) & (slope[:-1] > tol), False)
+    # Spare places go to the steepest other columns. A background that has left stays out.
+    priority = xp.where(support, xp.inf, xp.where(peaks, 2 + slope, xp.minimum(slope, 1.0)))
+    eligible = xp.append(xp.ones(width, bool), support[-1])
+    rank = xp.argsort(xp.argsort(xp.where(eligible, -priority, xp.inf)))
+
+    def solve(capacity: int) -> Array:
+        chosen = (rank < capacity) & eligible
+        index = xp.argsort(~chosen, stable=True)[xp.minimum(xp.arange(capacity), width)]
+        real = xp.arange(capacity) < chosen.sum()
+        components = jax.tree.map(lambda a: a[xp.minimum(index, width - 1)], problem.components)
+        at = state.evaluation
+        curvature, _ = fold_units(
+            _accumulate_curvature,
+            (problem.likelihood, components, index == width, xp.asarray(problem.total_weight)),
+            xp.zeros((capacity, capacity)),
+            Rows((problem.rows.columns, at.density, at.shift, background.density), problem.rows[1]),
+            width=capacity,
+            keep=False,
+        )
+        origin, guess = state.coordinates[index] * real, (state.favoured | peaks)[index] & real
+        target = fetch(maximise(curvature, slope[index], origin, guess, real, xp.asarray(tol)))
+        return xp.where(chosen, target[xp.cumsum(chosen) - 1], 0.0)
+
+    largest = -(-(width + 1) // _SMALLEST_SET) * _SMALLEST_SET
+    if largest > 3 * _TILE:
+        largest += -largest % _TILE
+    return with_capacity((support | peaks).sum(), _SMALLEST_SET, largest, solve)
+
+
+def _line_search(
+    problem: Problem, background: Background, state: Iterate, target: Array, slope: Array
+) -> Iterate:
+    xp = namespace()
+    direction = target - state.coordinates
+    before = state.evaluation.density
+    after = evaluate(problem, _combine(target, background), by_row=True)
+    # Densities are linear in the weights, so this one pass serves every step length.
+    change = (after.density - before) / xp.where(before > 0, before, 1.0)
+    counts = xp.where(before > 0, fetch(problem.rows.weights), 0.0) / problem.total_weight
+    predicted = slope @ direction
+
+    def too_long(trial: tuple[Array, Array]) -> Array:
+        length, tries = trial
+        moved = length * change
+        gain = length * predicted + counts @ (xp.log1p(moved) - moved)
+        return ~(gain >= 0.01 * length * predicted) & (tries < _MAX_BACKTRACKS)
+
+    longest = (1 - _DENSITY_FLOOR) / xp.maximum(-change.min(), 1 - _DENSITY_FLOOR)
+    length, tries = while_loop(too_long, lambda t: (t[0] / 2, t[1] + 1), (longest, 0))
+    stalled = (tries >= _MAX_BACKTRACKS) | ~(predicted > 0)
+    coordinates = xp.where(
+        stalled, state.coordinates, (1 - length) * state.coordinates + length * target
+    )
+    evaluation = branch(
+        (length == 1) & ~stalled,
+        lambda: after,
+        lambda: evaluate(problem, _combine(coordinates, background), by_row=True),
+    )
+    return Iterate(coordinates, target > 0, evaluation, state.steps + 1, stalled)
+
+
+def ascend(
+    problem: Problem,
+    background: Background,
+    state: Iterate,
+    tilt: Array,
+    tol: Array,
+    max_steps: int,
+) -> Iterate:
+    """Take Newton steps until the slope is within `tol` of 0 on the support and below it off."""
+    xp = namespace()
+
+    def slope_at(state: Iterate) -> Array:
+        slope = state.evaluation.gradient + tilt - 1
+        return xp.append(slope, slope @ background.weights)
+
+    def proceed(state: Iterate) -> Array:
+        slope = slope_at(state)
+        violation = xp.where(state.coordinates > 0, xp.abs(slope), slope).max()
+        return (violation > tol) & ~state.stalled & (state.steps < max_steps)
+
+    def step(state: Iterate) -> Iterate:
+        slope = slope_at(state)
+        target = _newton_target(problem, background, state, slope, tol / 2)
+        return _line_search(problem, background, state, target, slope)
+
+    return while_loop(proceed, step, state._replace(stalled=xp.asarray(False)))
