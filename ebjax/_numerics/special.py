@@ -9,8 +9,8 @@ from .pytree import Array
 
 LOG_2PI = math.log(2 * math.pi)
 
-_LOG2_HIGH, _LOG2_LOW = 0.6931471803691238, 1.9082149292705877e-10
-_EXP_LIMIT = 708.0
+# A Chebyshev fit to 2**r on [-1/2, 1/2], exact at 0.
+_EXP2 = [1.0, 0.6931471805599462, 0.24022650695910075, 0.05550410866465167, 0.009618129107618665, 0.0013333558200794592, 0.00015403530424776529, 1.5252672924850737e-05, 1.3215451633221434e-06, 1.0205905413765595e-07, 7.070977866508138e-09]
 
 
 def _polynomial(x: Array, coefficients: list[float]) -> Array:
@@ -22,17 +22,19 @@ def _polynomial(x: Array, coefficients: list[float]) -> Array:
 
 
 def _exp_without_division(x: Array) -> Array:
-    power = jnp.floor(x * math.log2(math.e) + 0.5)
-    remainder = (x - power * _LOG2_HIGH) - power * _LOG2_LOW
-    # Adding 2**52 leaves the biased exponent in the low bits, from where it is shifted into place.
+    exponent = jnp.maximum(x * math.log2(math.e), -1023.0)
+    power = jnp.round(exponent)
+    # Adding 2**52 leaves the biased power in the low bits; shifted into place, -1023 gives 0.
     bits = jax.lax.bitcast_convert_type(power + (2.0**52 + 1023), jnp.int64) << 52
-    series = _polynomial(remainder, [1 / math.factorial(order) for order in range(13)])
-    return jnp.where(x < -_EXP_LIMIT, 0.0, series * jax.lax.bitcast_convert_type(bits, jnp.float64))
+    return _polynomial(exponent - power, _EXP2) * jax.lax.bitcast_convert_type(bits, jnp.float64)
 
 
 @jax.custom_jvp
 def exp(x: Array) -> Array:
-    """Float64 `exp` for x <= 708, to 5e-16. Passes over the data spend most of their time here."""
+    """Float64 `exp` for x <= 708, where passes over the data spend most of their time.
+
+    The relative error is under 1e-15 + 2e-16·|x|, about that of rounding x itself.
+    """
     return jax.lax.platform_dependent(x, cpu=_exp_without_division, default=jnp.exp)
 
 

@@ -1,10 +1,16 @@
 """The one sum and the one map over units. Blocks, padding and devices live here alone.
 
 A kernel sees a block small enough that its rows-by-`width` intermediates stay in cache. Eagerly,
-host arrays go through in chunks of a few fixed sizes, so a new N compiles nothing.
+host arrays go through in blocks of a few fixed sizes, so a new N compiles nothing.
 """
 
-from collections.abc import Callable, Iterator
+import contextvars
+import functools
+import itertools
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,7 +24,7 @@ from .staging import compiled, fetch, is_eager
 
 
 class Rows(NamedTuple):
-    """Arrays with one entry a unit. A block without a positive weight is skipped."""
+    """Arrays with one entry a unit. A block without any weight may be skipped."""
 
     columns: Tree
     weights: Array
@@ -29,14 +35,14 @@ class Rows(NamedTuple):
 
 
 class _Sizes(NamedTuple):
-    block_elements: int
-    block_rows: int
-    chunk_rows: tuple[int, ...]
+    elements: int  # rows times width, in a block
+    rows: tuple[int, ...]  # the sizes of eager blocks
 
 
-_CPU = _Sizes(2**19, 2**13, (2**8, 2**12, 2**14))
-_ACCELERATOR = _Sizes(2**27, 2**22, (2**12, 2**16, 2**20, 2**22))
-_CHUNK_BYTES = 2**28
+# Past four lanes, dispatch from Python is the limit.
+_LANES = min(os.cpu_count() or 1, 4)
+_CPU = _Sizes(2**19, (2**8, 2**10, 2**12, 2**14))
+_ACCELERATOR = _Sizes(2**28, (2**12, 2**16, 2**20, 2**23))
 
 # step(shared, carry, block) -> (carry, values for each row)
 Step = Callable[[Tree, Tree, Rows], tuple[Tree, Tree]]
@@ -48,11 +54,15 @@ def _sizes() -> _Sizes:
     return _CPU if platform == "cpu" else _ACCELERATOR
 
 
-def chunk_size(rows: Rows) -> int:
-    row_bytes = sum(leaf[:1].size for leaf in jax.tree.leaves(rows.columns)) * 8
-    smallest, *larger = _sizes().chunk_rows
-    allowed = [smallest, *(size for size in larger if size * row_bytes <= _CHUNK_BYTES)]
-    return next((size for size in allowed if size >= rows.size), allowed[-1])
+def _largest_block(width: int) -> int:
+    sizes = _sizes()
+    return min(sizes.rows[-1], 2 ** max(4, (sizes.elements // width).bit_length() - 1))
+
+
+def block_size(rows: Rows, width: int) -> int:
+    """The number of rows in each block of an eager pass."""
+    fitting = (size for size in _sizes().rows if 2 * size >= rows.size)
+    return min(next(fitting, rows.size), _largest_block(width))
 
 
 def pad(rows: Rows, multiple: int) -> Rows:
@@ -70,7 +80,7 @@ def resident(rows: Rows) -> Rows:
     """Put rows that will be read many times on the accelerator, if there is one."""
     if not is_eager() or _sizes() is _CPU:
         return rows
-    return jax.device_put(pad(rows, chunk_size(rows)) if _all_numpy(rows) else rows)
+    return jax.device_put(rows)
 
 
 def _all_numpy(rows: Rows) -> bool:
@@ -101,57 +111,97 @@ def _scan_blocks(
     )
 
 
+def _one_block(shared: Tree, carry: Tree, block: Rows, *, step: Step) -> tuple[Tree, Tree]:
+    return step(shared, carry, block)
+
+
 _scan = compiled(_scan_blocks, "step", "block")
+_step = compiled(_one_block, "step")
 
 
 def fold_units(
-    step: Step, shared: Tree, carry: Tree, rows: Rows, *, width: int = 1, keep: bool = True
+    step: Step,
+    shared: Tree,
+    carry: Tree,
+    rows: Rows,
+    *,
+    merge: Callable[[Tree, Tree], Tree] | None = None,
+    width: int = 1,
+    keep: bool = True,
 ) -> tuple[Tree, Tree]:
     """Thread `carry` through blocks of `rows`; return it and, if `keep`, the values for each row.
 
-    `step` must be hashable and close over no arrays, which go in `shared`.
+    `step` must be hashable and close over no arrays, which go in `shared`. If `merge` can join two
+    carries, with the initial one as its identity, stretches of rows run side by side.
     """
-    sizes = _sizes()
-    block = min(sizes.block_rows, 2 ** max(4, (sizes.block_elements // width).bit_length() - 1))
     if not (is_eager() and _all_numpy(rows)):
-        carry, values = _scan(shared, carry, rows, step=step, block=block)
+        carry, values = _scan(shared, carry, rows, step=step, block=_largest_block(width))
         return fetch(carry), values if keep else None
 
-    size = chunk_size(rows)
-    if sizes is _CPU:
-        block = min(block, max(size // 8, 256))  # Padding is skipped by whole blocks.
-    if rows.size > size:
+    size = block_size(rows, width)
+    blocks = [slice(at, min(at + size, rows.size)) for at in range(0, max(rows.size, 1), size)]
+    if len(blocks) > 8:
         shared = jax.device_put(shared)
-    collected: Any = None
+    leaves, structure = jax.tree.flatten(rows)
+    output = _Output(rows.size)
 
-    def launch() -> Iterator[tuple[slice, Tree]]:
-        nonlocal carry
-        for start in range(0, max(rows.size, 1), size):
-            part = slice(start, min(start + size, rows.size))
-            chunk = pad(jax.tree.map(lambda leaf, part=part: leaf[part], rows), size)
-            carry, values = _scan(shared, carry, chunk, step=step, block=block)
-            yield part, values
+    def run(stretch: list[slice]) -> Tree:
+        state, pending = carry, None
+        for part in stretch:
+            block = jax.tree.unflatten(structure, [leaf[part] for leaf in leaves])
+            state, values = _step(shared, state, pad(block, size), step=step)
+            # Each block is awaited once the next is dispatched, so the device never waits.
+            if pending is not None:
+                finish(*pending)
+            pending = part, values
+        finish(*pending or ())
+        return fetch(state)
 
-    for part, values in _one_behind(launch()):
+    def finish(part: slice, values: Tree) -> None:
         if keep:
-            values = fetch(values)
-            if collected is None:
-                collected = jax.tree.map(
-                    lambda a: np.empty((rows.size, *a.shape[1:]), a.dtype), values
-                )
-            for whole, piece in zip(*map(jax.tree.leaves, (collected, values)), strict=True):
-                whole[part] = piece[: part.stop - part.start]
+            output.store(part, values)
         progress.advance(part.stop - part.start)
-    return fetch(carry), collected
+
+    lanes = min(len(blocks), _LANES) if merge and _sizes() is _CPU else 1
+    cuts = [len(blocks) * lane // lanes for lane in range(lanes + 1)]
+    carries = _side_by_side(run, [blocks[start:stop] for start, stop in itertools.pairwise(cuts)])
+    return functools.reduce(merge, carries) if merge else carries[0], output.values
 
 
-def _one_behind(launched: Iterator[Any]) -> Iterator[Any]:
-    """Hand over each chunk once the next is dispatched, so the device never waits for Python."""
-    previous = next(launched)
-    for current in launched:
-        yield previous
-        previous = current
-    yield previous
+class _Output:
+    """Host arrays for all rows, filled block by block from any thread."""
+
+    def __init__(self, size: int) -> None:
+        self.values: Tree = None
+        self._size, self._lock = size, threading.Lock()
+
+    def store(self, part: slice, values: Tree) -> None:
+        with self._lock:
+            if self.values is None:
+                self.values = jax.tree.map(
+                    lambda a: np.empty((self._size, *a.shape[1:]), a.dtype), values
+                )
+        for whole, piece in zip(*map(jax.tree.leaves, (self.values, values)), strict=True):
+            whole[part] = np.asarray(piece)[: part.stop - part.start]
+
+
+def _side_by_side(run: Callable[[Any], Tree], jobs: list[Any]) -> list[Tree]:
+    """XLA leaves cores idle on cache-sized blocks, and releases the GIL while it works."""
+    device = jax.config.jax_default_device
+
+    def in_scope(job: Any) -> Tree:
+        with jax.enable_x64(True), jax.default_device(device):
+            return run(job)
+
+    pool = _pool(os.getpid())
+    others = [pool.submit(contextvars.copy_context().run, in_scope, job) for job in jobs[1:]]
+    return [run(jobs[0]), *(future.result() for future in others)]
+
+
+@functools.cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One pool for each process, since threads do not survive a fork."""
+    return ThreadPoolExecutor(_LANES, "ebjax")
 
 
 @dataclass(frozen=True)
@@ -164,4 +214,4 @@ class _Mapped:
 
 def map_units(kernel: Callable[[Tree, Rows], Tree], shared: Tree, rows: Rows, width: int) -> Tree:
     """`kernel(shared, block)` for every block, joined in input order."""
-    return fold_units(_Mapped(kernel), shared, None, rows, width=width)[1]
+    return fold_units(_Mapped(kernel), shared, None, rows, merge=lambda *_: None, width=width)[1]

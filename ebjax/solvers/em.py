@@ -5,9 +5,12 @@ from collections.abc import Callable
 
 from .._numerics import progress
 from .._numerics.pytree import Array
-from .._numerics.staging import namespace, while_loop
+from .._numerics.staging import branch, namespace, while_loop
 from .._numerics.units import Rows
 from .mixture import MixtureSolver, Problem, Solution, evaluate
+
+# Densities above exp(-200) stay far from underflow whatever weights a solver tries.
+_SAFE_LOG_DENSITY = -200.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,24 +26,30 @@ class EM(MixtureSolver):
     def _solve(
         self, problem: Problem, compress: Callable[[], Rows | None], start: Array, tol: Array
     ) -> Solution:
-        return iterate_em(problem._replace(needs_shift=True), start, tol, self.max_steps)
+        return iterate_em(*open_at(problem, start), tol, self.max_steps)
 
 
-def iterate_em(
-    problem: Problem, start: Array, tol: Array, max_steps: Array, *, by_row: bool = False
-) -> Solution:
-    def visit(weights: Array, steps: Array) -> Solution:
-        progress.begin("EM", problem.rows.size)
-        evaluation = evaluate(problem, weights, by_row=by_row)
-        progress.report_gap(evaluation.gap)
-        return Solution(weights, evaluation, steps)
+def open_at(problem: Problem, start: Array, *, by_row: bool = False) -> tuple[Problem, Solution]:
+    """Evaluate `start`, and settle whether rows need shifting against underflow."""
+    xp = namespace()
+    first = evaluate(problem, start, by_row=by_row)
+    underflows = ~xp.asarray(problem.needs_shift) & ~(first.lowest > _SAFE_LOG_DENSITY)
+    problem = problem._replace(needs_shift=problem.needs_shift | underflows)
+    first = branch(underflows, lambda: evaluate(problem, start, by_row=by_row), lambda: first)
+    return problem, Solution(start, first, xp.zeros((), int))
 
+
+def iterate_em(problem: Problem, start: Solution, tol: Array, max_steps: Array) -> Solution:
     def step(state: Solution) -> Solution:
         weights = state.weights * state.evaluation.gradient
-        return visit(weights / weights.sum(), state.steps + 1)
+        weights = weights / weights.sum()
+        progress.begin("EM", problem.rows.size)
+        evaluation = evaluate(problem, weights, by_row=state.evaluation.density is not None)
+        progress.report_gap(evaluation.gap)
+        return Solution(weights, evaluation, state.steps + 1)
 
     def proceed(state: Solution) -> Array:
         possible = namespace().isfinite(state.evaluation.value)
         return possible & (state.evaluation.gap > tol) & (state.steps < max_steps)
 
-    return while_loop(proceed, step, visit(start, namespace().zeros((), int)))
+    return while_loop(proceed, step, start)

@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 
 from .._numerics.pytree import Array, Tree
-from .._numerics.special import shifted_exp
-from .._numerics.staging import fetch, namespace
+from .._numerics.special import exp, shifted_exp
+from .._numerics.staging import fetch, is_eager, namespace
 from .._numerics.units import Rows, fold_units
 
 # likelihood(components, block) -> (row weights, log-likelihoods of shape (rows, components))
@@ -76,13 +76,23 @@ class MixtureSolver:
         raise NotImplementedError
 
 
+def _merge(a: Tree, b: Tree) -> Tree:
+    return a[0] + b[0], a[1] + b[1], namespace().minimum(a[2], b[2])
+
+
 def _accumulate(shared: Tree, totals: Tree, block: Rows) -> tuple[Tree, Tree]:
     likelihood, components, weights, total_weight, needs_shift = shared
     counts, log_matrix = likelihood(components, block)
-    shift = jax.lax.cond(
-        needs_shift, lambda: log_matrix.max(axis=1), lambda: jnp.zeros_like(counts)
-    )
-    matrix = shifted_exp(log_matrix, shift[:, None])
+    if needs_shift is None:
+        shift, matrix = jnp.zeros_like(counts), exp(log_matrix)
+    else:
+        # Computing its own matrix keeps this branch from forcing the other into memory.
+        shift = jax.lax.cond(
+            needs_shift,
+            lambda: likelihood(components, block)[1].max(axis=1),
+            lambda: jnp.zeros_like(counts),
+        )
+        matrix = shifted_exp(log_matrix, shift[:, None])
     present = counts > 0
 
     def log_likelihood(weights: Array) -> tuple[Array, Tree]:
@@ -93,19 +103,20 @@ def _accumulate(shared: Tree, totals: Tree, block: Rows) -> tuple[Tree, Tree]:
         return (counts / total_weight * log_density).sum(), (lowest, density)
 
     (value, (lowest, density)), gradient = jax.value_and_grad(log_likelihood, has_aux=True)(weights)
-    totals = (totals[0] + value, totals[1] + gradient, jnp.minimum(totals[2], lowest))
-    return totals, (jnp.where(present, density, 0.0), shift)
+    return _merge(totals, (value, gradient, lowest)), (jnp.where(present, density, 0.0), shift)
 
 
 def evaluate(problem: Problem, weights: Array, *, by_row: bool = False) -> Evaluation:
     """One pass over the problem's rows."""
     xp = namespace()
     total_weight, needs_shift = xp.asarray(problem.total_weight), xp.asarray(problem.needs_shift)
+    needs_shift = None if is_eager() and not needs_shift else needs_shift
     totals, rows = fold_units(
         _accumulate,
         (problem.likelihood, problem.components, weights, total_weight, needs_shift),
         (xp.zeros(()), xp.zeros(problem.width), xp.full((), xp.inf, float)),
         problem.rows,
+        merge=_merge,
         width=problem.width,
         keep=by_row,
     )

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from .._numerics import progress
 from .._numerics.pytree import Array
 from .._numerics.staging import branch, is_eager, namespace, while_loop
-from .._numerics.units import Rows, chunk_size, pad
-from .em import iterate_em
+from .._numerics.units import Rows, block_size, pad
+from .em import iterate_em, open_at
 from .mixture import MixtureSolver, Problem, Solution, evaluate
 from .working_set import Background, Iterate, ascend, begin
 
@@ -16,8 +16,6 @@ _EM_STEPS = 3
 # Newton steps converge quadratically, so solving well past `tol` is nearly free. It leaves the
 # whole of `tol` to the compression error, and settles the support.
 _INNER_TOL, _SMALLEST_TOL = 1e-2, 1e-14
-# Densities above exp(-200) stay far from underflow whatever weights the solver tries.
-_SAFE_LOG_DENSITY = -200.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +38,7 @@ class Newton(MixtureSolver):
         if rows is None:
             return self._solve_directly(problem, start, no_steps, tol)
         if is_eager():
-            rows = pad(rows, chunk_size(problem.rows))  # Both then share one compiled pass.
+            rows = pad(rows, block_size(problem.rows, problem.width))  # One shape, one compilation.
         first = self._solve_corrected(problem, problem._replace(rows=rows), start, tol)
         # Where the cells overflowed or stand in poorly for the data, all of it takes their place.
         restart = xp.where(xp.isfinite(first.evaluation.value), (first.weights + start) / 2, start)
@@ -54,15 +52,10 @@ class Newton(MixtureSolver):
         self, problem: Problem, start: Array, steps: Array
     ) -> tuple[Problem, Background, Iterate]:
         xp = namespace()
-        shifted = problem._replace(needs_shift=True)
+        problem, opening = open_at(problem, start, by_row=True)
         em_steps = xp.minimum(_EM_STEPS, self.max_steps - steps)
-        weights, evaluation, taken = iterate_em(shifted, start, 0.0, em_steps, by_row=True)
-        needs_shift = problem.needs_shift | (evaluation.lowest < _SAFE_LOG_DENSITY)
-        evaluation = evaluation._replace(
-            density=evaluation.density * xp.exp(xp.where(needs_shift, 0.0, evaluation.shift)),
-            shift=xp.where(needs_shift, evaluation.shift, 0.0),
-        )
-        return problem._replace(needs_shift=needs_shift), *begin(weights, evaluation, steps + taken)
+        weights, evaluation, taken = iterate_em(problem, opening, 0.0, em_steps)
+        return problem, *begin(weights, evaluation, steps + taken)
 
     def _ascend(
         self, problem: Problem, background: Background, state: Iterate, tilt: Array, tol: Array

@@ -5,6 +5,7 @@ Weights are `sparse + share * background`: the dense start is one more column, w
 row's density positive until the working set has found the columns that replace it.
 """
 
+import operator
 from typing import NamedTuple
 
 import jax
@@ -103,7 +104,8 @@ def _newton_target(
             (problem.likelihood, components, index == width, xp.asarray(problem.total_weight)),
             xp.zeros((capacity, capacity)),
             Rows((problem.rows.columns, at.density, at.shift, background.density), problem.rows[1]),
-            width=capacity,
+            merge=operator.add,
+            width=max(capacity, min(width, 512)),
             keep=False,
         )
         origin, guess = state.coordinates[index] * real, (state.favoured | peaks)[index] & real
