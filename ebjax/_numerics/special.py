@@ -10,15 +10,28 @@ from .pytree import Array
 LOG_2PI = math.log(2 * math.pi)
 
 # A Chebyshev fit to 2**r on [-1/2, 1/2], exact at 0.
-_EXP2 = [1.0, 0.6931471805599462, 0.24022650695910075, 0.05550410866465167, 0.009618129107618665, 0.0013333558200794592, 0.00015403530424776529, 1.5252672924850737e-05, 1.3215451633221434e-06, 1.0205905413765595e-07, 7.070977866508138e-09]
+_EXP2 = [
+    1.0,
+    0.6931471805599462,
+    0.24022650695910075,
+    0.05550410866465167,
+    0.009618129107618665,
+    0.0013333558200794592,
+    0.00015403530424776529,
+    1.5252672924850737e-05,
+    1.3215451633221434e-06,
+    1.0205905413765595e-07,
+    7.070977866508138e-09,
+]
 
 
 def _polynomial(x: Array, coefficients: list[float]) -> Array:
-    """Horner's rule, lowest order first."""
-    total: Array = coefficients[-1]
-    for coefficient in reversed(coefficients[:-1]):
-        total = total * x + coefficient
-    return total
+    """Lowest order first, by Estrin's scheme, whose short dependency chains suit a CPU."""
+    terms: list[Array] = coefficients
+    while len(terms) > 1:
+        pairs = [low + high * x for low, high in zip(terms[::2], terms[1::2], strict=False)]
+        terms, x = pairs + terms[2 * len(pairs) :], x * x
+    return terms[0]
 
 
 def _exp_without_division(x: Array) -> Array:

@@ -6,6 +6,7 @@ compiles nothing and allows sizes that follow the data; only the passes over uni
 
 import contextlib
 import contextvars
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -48,15 +49,17 @@ def fetch(tree: T) -> T:
     return jax.tree.map(np.asarray, tree) if is_eager() else tree
 
 
-def compiled(function: Callable[..., T], *static: str) -> Callable[..., T]:
+def compiled(
+    function: Callable[..., T], *static: str, donate: tuple[int, ...] = ()
+) -> Callable[..., T]:
     """`jax.jit` for functions that use this module."""
 
+    @functools.wraps(function)
     def staged(*args: Any, **kwargs: Any) -> T:
         with running(eagerly=False):
             return function(*args, **kwargs)
 
-    staged.__name__ = function.__name__
-    return jax.jit(staged, static_argnames=static)
+    return jax.jit(staged, static_argnames=static, donate_argnums=donate)
 
 
 def while_loop(proceed: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:

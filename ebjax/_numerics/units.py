@@ -116,7 +116,7 @@ def _one_block(shared: Tree, carry: Tree, block: Rows, *, step: Step) -> tuple[T
 
 
 _scan = compiled(_scan_blocks, "step", "block")
-_step = compiled(_one_block, "step")
+_step = compiled(_one_block, "step", donate=(1,))
 
 
 def fold_units(

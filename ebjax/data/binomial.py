@@ -13,7 +13,7 @@ from .base import Missing, ScaledData, count_checks
 
 
 class BinomialData(ScaledData):
-    """successes ~ Binomial(trials, θ), with `successes` of shape (N,) and `trials` a number or (N,).
+    """successes ~ Binomial(trials, θ), with `trials` a number or of shape (N,).
 
     Booleans count as 0 and 1. A unit with no trials gets the prior. See `Data` for the other
     arguments.
@@ -49,8 +49,7 @@ class BinomialData(ScaledData):
 
     def _log_kernel(self, theta: Array, *row: Array) -> Array:
         successes, trials = row
-        # Cell averages of rows without failures may leave a rounding residue.
-        failures = jnp.where(trials - successes < 0.25, 0.0, trials - successes)
+        failures = _failures(*row)
         excess = theta * trials - successes
         log_ratio = safe_log(theta) - safe_log(successes / trials)
         log_ratio_failures = safe_log(1 - theta) - safe_log(failures / trials)
@@ -65,7 +64,12 @@ class BinomialData(ScaledData):
 
     def _locate(self, *row: Array) -> tuple[Array, Array]:
         successes, trials = row
-        return 2 * jnp.arctan2(jnp.sqrt(successes), jnp.sqrt(trials - successes)), trials**-0.5
+        return 2 * jnp.arctan2(jnp.sqrt(successes), jnp.sqrt(_failures(*row))), trials**-0.5
 
     def _from_scale(self, position: Array) -> Array:
         return namespace().sin(position / 2) ** 2
+
+
+def _failures(successes: Array, trials: Array) -> Array:
+    # Cell averages of rows without failures may leave a rounding residue.
+    return jnp.where(trials - successes < 0.25, 0.0, trials - successes)

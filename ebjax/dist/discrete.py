@@ -12,6 +12,11 @@ from .._numerics.pytree import Array
 from .base import Distribution
 
 
+def _total(values: Array) -> Array:
+    """A sum, as a product: XLA's CPU reductions over a short axis are several times slower."""
+    return values @ jnp.ones_like(values)
+
+
 class Discrete(Distribution):
     """Mass `weights[j]` at `atoms[j]`. Each has shape (M,), or (N, M) to vary by unit.
 
@@ -43,12 +48,12 @@ class Discrete(Distribution):
 
     def _moments(self) -> tuple[Array, Array]:
         mean = self.weights @ self.atoms
-        variance = (self.weights * (self.atoms - mean) * (self.atoms - mean)).sum()
+        variance = _total(self.weights * (self.atoms - mean) * (self.atoms - mean))
         return mean, jnp.where(variance > 0, jnp.sqrt(jnp.where(variance > 0, variance, 1.0)), 0.0)
 
     def _mass(self, where: Array) -> Array:
         """Each tail is summed on its own, since 1 less the other would lose a small one."""
-        total = jnp.where(where, self.weights, 0.0).sum()
+        total = _total(jnp.where(where, self.weights, 0.0))
         return jnp.where(total > 1, 1.0, total)
 
     def _cdf(self, t: Array) -> Array:

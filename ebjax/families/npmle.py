@@ -1,6 +1,7 @@
 """The nonparametric maximum likelihood estimate of a prior, on a fixed grid."""
 
 import numbers
+from functools import partial
 from typing import Any
 
 import jax
@@ -72,13 +73,13 @@ class NPMLE(Family):
         order = xp.argsort(grid, stable=True)
         scaled = isinstance(model, ScaledData)
         problem = Problem(_AtomLikelihood(model), grid[order], rows, seen.total_weight, not scaled)
+        if scaled:
+            compress = partial(compression.by_moments, problem, locate, model, seen.frame)
+        else:
+            compress = partial(compression.by_members, problem)
         outcome = driver.solve(
             problem,
-            lambda: (
-                compression.by_moments(problem, locate, model, seen.frame)
-                if scaled
-                else compression.by_members(problem)
-            ),
+            compress,
             solver,
             _initial_weights(fetch(init), grid, order),
             fetch(tol),

@@ -21,35 +21,53 @@ class Unit(NamedTuple):
     posterior: Discrete
     log_marginal: Array
     far: Array  # whether the unit is about 10 standard errors or more from the prior's mass
+    impossible: Array
 
 
-def update(prior: Discrete, model: Data, row: tuple[Array, ...], informative: Array) -> Unit:
-    """The posterior of one unit, which is the prior if the unit is not `informative`."""
+def _guarded_likelihood(
+    prior: Discrete, model: Data, row: tuple[Array, ...], informative: Array
+) -> tuple[Array, Array]:
+    """The kernel at each atom over its largest value on the support, and that value's log."""
     held = prior.weights > 0
-    hull = jnp.stack(
-        [
-            prior.atoms.min(where=held, initial=jnp.inf),
-            prior.atoms.max(where=held, initial=-jnp.inf),
-        ]
+    ends = (
+        prior.atoms.min(where=held, initial=jnp.inf),
+        prior.atoms.max(where=held, initial=-jnp.inf),
     )
-    hull = jax.lax.stop_gradient(hull)
+    hull = jax.lax.stop_gradient(jnp.stack(ends))
     kernel, offset = jax.vmap(
         lambda theta: model._log_kernel_parts(theta, hull, *row), out_axes=(0, None)
     )(prior.atoms)
     kernel = jnp.where(informative, kernel, 0.0)
     shift = jax.lax.stop_gradient(kernel.max(where=held, initial=-jnp.inf))
-    # Weights multiply and stay out of the logarithm, which keeps the derivative at a zero weight.
     # Rounding can leave a residue between huge equal numbers, which the comparison cannot.
-    excess = jnp.where((kernel == shift) & (shift < -1e12), 0.0, kernel - shift)
-    joint = prior.weights * exp(jnp.where(excess > 700, 700.0, excess))
-    density = joint.sum()
-    log_kernel = jnp.where(shift == -jnp.inf, shift, jnp.log(density) + shift + offset)
+    excess = jnp.where(
+        (kernel == shift) & (shift < -1e12) & (shift > -jnp.inf), 0.0, kernel - shift
+    )
+    return exp(jnp.where(excess > 700, 700.0, excess)), shift + offset
+
+
+def update(
+    prior: Discrete, model: Data, row: tuple[Array, ...], informative: Array, *, guarded: bool
+) -> Unit:
+    """The posterior of one unit, which is the prior if the unit is not `informative`.
+
+    Unless `guarded`, the result is faster but holds only where it is defined and not `far`.
+    """
+    if guarded:
+        likelihood, shift = _guarded_likelihood(prior, model, row, informative)
+    else:
+        kernel = jnp.where(informative, model._log_kernels(prior.atoms, *row), 0.0)
+        likelihood, shift = exp(kernel), 0.0
+    # Weights multiply and stay out of the logarithm, which keeps the derivative at a zero weight.
+    density = likelihood @ prior.weights
+    log_kernel = jnp.where(
+        jnp.isnan(density) & (shift == -jnp.inf), shift, jnp.log(density) + shift
+    )
     return Unit(
-        Discrete._unchecked(
-            prior.atoms, joint * (1 / jnp.where(shift == -jnp.inf, jnp.nan, density))
-        ),
+        Discrete._unchecked(prior.atoms, prior.weights * likelihood * (1 / density)),
         jnp.where(informative, log_kernel + model._log_peak(*row), 0.0),
         informative & (log_kernel < FAR_LOG_KERNEL) & isinstance(model, ScaledData),
+        ~(density > 0),
     )
 
 
@@ -84,6 +102,8 @@ Summary = Callable[[Unit, Tree, Tree], Tree]
 @dataclass(frozen=True)
 class _Kernel:
     summary: Summary
+    guarded: bool
+    checked: bool  # whether the input is already known to be valid
 
     def __call__(self, shared: Tree, block: Rows) -> Tree:
         model, common, arguments = shared
@@ -93,11 +113,10 @@ class _Kernel:
 
         def one(row: Tree, informative: Array, invalid: Array, varying: Tree, own: Tree) -> Tree:
             prior = common._replace(**varying)
-            for check in _faults(prior, model):
+            for check in () if self.checked else _faults(prior, model):
                 invalid |= check.failed.any()
-            unit = update(prior, model, row, informative)
-            undefined = invalid | (informative & jnp.isnan(unit.posterior.weights[0]))
-            return self.summary(unit, arguments, own), invalid, undefined, unit.far
+            unit = update(prior, model, row, informative, guarded=self.guarded)
+            return self.summary(unit, arguments, own), invalid, invalid | unit.impossible, unit.far
 
         invalid = model._invalid(rows, fitting=False)
         return jax.vmap(one)(columns, usable > 0, invalid, varying, own)
@@ -125,5 +144,15 @@ def for_each_unit(
     varying = prior._per_unit()
     common = prior._replace(**dict.fromkeys(varying))
     every = Rows((rows, varying, own), namespace().broadcast_to(1.0, len(data)))
-    width += prior.atoms.shape[-1]
-    return Summaries(*map_units(_Kernel(summary), (model, common, shared), every, width))
+    # Several matrices of this width are alive at once.
+    width = 4 * (width + prior.atoms.shape[-1])
+
+    def run(*, guarded: bool) -> Summaries:
+        kernel = _Kernel(summary, guarded, checked=is_eager())
+        return Summaries(*map_units(kernel, (model, common, shared), every, width))
+
+    if is_eager() and isinstance(model, ScaledData):
+        quick = run(guarded=False)
+        if not (quick.undefined.any() or quick.far.any()):
+            return quick
+    return run(guarded=True)

@@ -9,13 +9,13 @@ from .._numerics.cells import Cells, Lattice, Locate, group, moment_matched_rows
 from .._numerics.pytree import Array, Tree
 from .._numerics.special import shifted_exp
 from .._numerics.staging import is_eager, namespace
-from .._numerics.units import Rows
+from .._numerics.units import Rows, block_size, pad
 from .mixture import Problem
 
 # Problems this small are solved as they are.
 _MAX_DIRECT_ROWS, _MAX_DIRECT_ELEMENTS = 4096, 2**21
 SLOTS = 2**13
-_TRACED_SLOTS, _MAX_SLOTS = 2**16, 2**19
+_LARGE_SLOTS, _MAX_SLOTS = 2**16, 2**19
 
 
 class Frame(NamedTuple):
@@ -33,12 +33,24 @@ def _is_small(problem: Problem) -> bool:
 
 
 def _group(
-    locate: Locate, shared: Tree, rows: Rows, frame: Frame, step: float, **options: Any
+    problem: Problem,
+    rows: Rows,
+    locate: Locate,
+    shared: Tree,
+    frame: Frame,
+    step: float,
+    **options: Any,
 ) -> Cells:
-    """Cells `step` widths long and about `step / 2` wide in log width."""
-    xp = namespace()
+    """Cells about `step` widths long and `step / 2` wide in log width, for 100,000 units."""
+    xp, units = namespace(), problem.rows.size
+    # Finer cells save exact passes, which grow in cost with N while the cells do not.
+    step /= min(max(units / 1e5, 0.03), 10.0) ** (1 / 6)
     lattice = Lattice(*map(xp.asarray, (*frame, step, 1.5 / step)))
-    slots = SLOTS if is_eager() else min(_TRACED_SLOTS, 2 ** (2 * rows.size).bit_length())
+    slots = min(_LARGE_SLOTS, 2 ** (2 * units).bit_length())
+    if is_eager():
+        slots = SLOTS if units < 2**18 else _LARGE_SLOTS
+        if rows is not problem.rows:  # Blocks of the data's own size share its compiled pass.
+            rows = pad(rows, block_size(problem.rows, options.get("width", 1)))
     while True:
         progress.begin("compressing", rows.size)
         cells = group(locate, shared, rows, lattice, slots=slots, **options)
@@ -47,17 +59,14 @@ def _group(
         slots *= 8
 
 
-def _refinement(rows: Rows) -> float:
-    """Finer cells save exact passes, which grow in cost with N while the cells do not."""
-    return min(max(rows.size / 1e5, 1.0), 100.0) ** (1 / 6)
-
-
-def by_moments(problem: Problem, locate: Locate, model: Tree, frame: Frame) -> Rows | None:
+def by_moments(
+    problem: Problem, locate: Locate, model: Tree, frame: Frame, rows: Rows, coarseness: float
+) -> Rows | None:
     """For a likelihood smooth in two columns: rows that match each cell's first two moments."""
     if _is_small(problem):
         return None
-    step = 0.5 / _refinement(problem.rows)
-    return moment_matched_rows(_group(locate, model, problem.rows, frame, step, with_moments=True))
+    cells = _group(problem, rows, locate, model, frame, 0.26 * coarseness, with_moments=True)
+    return moment_matched_rows(cells)
 
 
 def _locate_by_likelihood(shared: Tree, block: Rows) -> tuple[Rows, Array, Array]:
@@ -71,7 +80,7 @@ def _locate_by_likelihood(shared: Tree, block: Rows) -> tuple[Rows, Array, Array
     return Rows(block.columns, counts), jnp.nan_to_num(mean), jnp.nan_to_num(width, nan=1.0)
 
 
-def by_members(problem: Problem) -> Rows | None:
+def by_members(problem: Problem, rows: Rows, coarseness: float) -> Rows | None:
     """For any likelihood: one actual row for each cell, with the cell's weight.
 
     Rows are placed by the centre and spread of their likelihood across the components. A rare row
@@ -80,11 +89,12 @@ def by_members(problem: Problem) -> Rows | None:
     if _is_small(problem):
         return None
     cells = _group(
+        problem,
+        rows,
         _locate_by_likelihood,
         (problem.likelihood, problem.components),
-        problem.rows,
         Frame(0.0, 1.0),
-        0.2 / _refinement(problem.rows),
+        0.12 * coarseness,
         with_moments=False,
         width=problem.width,
     )

@@ -2,7 +2,6 @@
 
 import numbers
 import warnings
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +13,7 @@ from .._numerics.pytree import Array, Tree
 from .._numerics.staging import branch, is_eager, is_traced, namespace
 from .._numerics.units import Rows, map_units
 from .._numerics.warning import FitWarning
-from .mixture import MixtureSolver, Problem
+from .mixture import Compress, MixtureSolver, Problem
 from .newton import Newton
 from .status import Status
 
@@ -66,7 +65,7 @@ def _impossible(shared: Tree, block: Rows) -> Array:
 
 def solve(
     problem: Problem,
-    compress: Callable[[], Rows | None],
+    compress: Compress,
     solver: MixtureSolver,
     init: Array | None,
     tol: Array,

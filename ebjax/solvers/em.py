@@ -1,13 +1,11 @@
 """Expectation-maximisation for mixture weights."""
 
 import dataclasses
-from collections.abc import Callable
 
 from .._numerics import progress
 from .._numerics.pytree import Array
 from .._numerics.staging import branch, namespace, while_loop
-from .._numerics.units import Rows
-from .mixture import MixtureSolver, Problem, Solution, evaluate
+from .mixture import Compress, MixtureSolver, Problem, Solution, evaluate
 
 # Densities above exp(-200) stay far from underflow whatever weights a solver tries.
 _SAFE_LOG_DENSITY = -200.0
@@ -23,9 +21,7 @@ class EM(MixtureSolver):
 
     max_steps: int = 10_000
 
-    def _solve(
-        self, problem: Problem, compress: Callable[[], Rows | None], start: Array, tol: Array
-    ) -> Solution:
+    def _solve(self, problem: Problem, compress: Compress, start: Array, tol: Array) -> Solution:
         return iterate_em(*open_at(problem, start), tol, self.max_steps)
 
 

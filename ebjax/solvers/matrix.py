@@ -1,5 +1,6 @@
 """The mixture solver on a matrix of log-likelihoods."""
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -50,7 +51,7 @@ def _solve(
     problem = Problem(_Lookup(), xp.arange(matrix.shape[1]), rows, weights.sum(), True)
     return driver.solve(
         problem,
-        lambda: by_members(problem),
+        functools.partial(by_members, problem),
         solver,
         fetch(init),
         fetch(tol),

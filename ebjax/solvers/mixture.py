@@ -7,7 +7,7 @@ max ℓ − ℓ(w) <= log max_j ∂ℓ/∂w_j. That bound, times N, is the gap.
 import dataclasses
 import numbers
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,9 @@ from .._numerics.units import Rows, fold_units
 # likelihood(components, block) -> (row weights, log-likelihoods of shape (rows, components))
 # It is a pytree, and gives finite values for weightless rows.
 Likelihood = Callable[[Tree, Rows], tuple[Array, Array]]
+# compress(rows, coarseness) -> fewer rows with about the same ℓ. They are weightless if it fails,
+# and None if the problem is too small to need it.
+Compress = Callable[[Rows, float], Any]
 
 
 class Problem(NamedTuple):
@@ -66,13 +69,8 @@ class MixtureSolver:
         if not isinstance(self.max_steps, numbers.Integral) or self.max_steps < 0:
             raise ValueError(f"max_steps must be a whole number >= 0, not {self.max_steps!r}")
 
-    def _solve(
-        self, problem: Problem, compress: Callable[[], Rows | None], start: Array, tol: Array
-    ) -> Solution:
-        """Improve the positive weights `start` until the gap for each unit is at most `tol`.
-
-        `compress` gives fewer rows with about the same ℓ: None or weightless rows if it cannot.
-        """
+    def _solve(self, problem: Problem, compress: Compress, start: Array, tol: Array) -> Solution:
+        """Improve the positive weights `start` until the gap for each unit is at most `tol`."""
         raise NotImplementedError
 
 

@@ -1,21 +1,26 @@
 """The default solver: EM, then Newton steps on compressed rows, corrected by exact passes."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import NamedTuple
+
+import numpy as np
 
 from .._numerics import progress
 from .._numerics.pytree import Array
 from .._numerics.staging import branch, is_eager, namespace, while_loop
 from .._numerics.units import Rows, block_size, pad
 from .em import iterate_em, open_at
-from .mixture import MixtureSolver, Problem, Solution, evaluate
+from .mixture import Compress, MixtureSolver, Problem, Solution, evaluate
 from .working_set import Background, Iterate, ascend, begin
 
-_EM_STEPS = 3
-# Newton steps converge quadratically, so solving well past `tol` is nearly free. It leaves the
-# whole of `tol` to the compression error, and settles the support.
-_INNER_TOL, _SMALLEST_TOL = 1e-2, 1e-14
+_EM_STEPS = 5
+# The share of `tol` that Newton steps aim for. On all the data they converge quadratically, so going
+# well past `tol` is nearly free and settles the support. Compressed rows leave room for their error.
+_DIRECT_SHARE, _COMPRESSED_SHARE = 1e-2, 0.3
+# A round cannot cut the gap by more than compression allows, so it need not aim to.
+_BEST_CONTRACTION = 1e-6
+_SMALLEST_TOL = 1e-14
+_COARSEN_ABOVE, _COARSE_TOL = 3000, 1e-3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,17 +34,13 @@ class Newton(MixtureSolver):
 
     max_steps: int = 500
 
-    def _solve(
-        self, problem: Problem, compress: Callable[[], Rows | None], start: Array, tol: Array
-    ) -> Solution:
+    def _solve(self, problem: Problem, compress: Compress, start: Array, tol: Array) -> Solution:
         xp = namespace()
         no_steps = xp.zeros((), int)
-        rows = compress()
+        rows = compress(problem.rows, 1.0)
         if rows is None:
             return self._solve_directly(problem, start, no_steps, tol)
-        if is_eager():
-            rows = pad(rows, block_size(problem.rows, problem.width))  # One shape, one compilation.
-        first = self._solve_corrected(problem, problem._replace(rows=rows), start, tol)
+        first = self._solve_corrected(problem, *self._approach(problem, rows, compress, start), tol)
         # Where the cells overflowed or stand in poorly for the data, all of it takes their place.
         restart = xp.where(xp.isfinite(first.evaluation.value), (first.weights + start) / 2, start)
         return branch(
@@ -63,7 +64,7 @@ class Newton(MixtureSolver):
         """`ascend`, then scale the weights to sum to 1."""
         xp = namespace()
         progress.begin("Newton steps")
-        tol = xp.maximum(_INNER_TOL * tol, _SMALLEST_TOL)
+        tol = xp.maximum(tol, _SMALLEST_TOL)
         tol = xp.where(xp.isfinite(state.evaluation.value), tol, xp.inf)
         state = ascend(problem, background, state, tilt, tol, self.max_steps)
         total, at = state.coordinates.sum(), state.evaluation
@@ -74,18 +75,46 @@ class Newton(MixtureSolver):
 
     def _solve_directly(self, problem: Problem, start: Array, steps: Array, tol: Array) -> Solution:
         problem, background, state = self._warm_up(problem, start, steps)
-        state = self._ascend(problem, background, state, 0.0, tol)
+        state = self._ascend(problem, background, state, 0.0, _DIRECT_SHARE * tol)
         return Solution(state.weights(background), state.evaluation.without_rows(), state.steps)
 
+    def _approach(
+        self, problem: Problem, rows: Rows, compress: Compress, start: Array
+    ) -> tuple[Problem, Background, Iterate]:
+        """A start on the compressed `rows`. Eagerly, the first steps run on still fewer."""
+
+        def on(rows: Rows) -> Problem:
+            # Blocks of the data's own size share its compiled passes.
+            size = block_size(problem.rows, problem.width) if is_eager() else rows.size
+            return problem._replace(rows=pad(rows, size))
+
+        no_steps = namespace().zeros((), int)
+        if not is_eager() or rows.size <= _COARSEN_ABOVE:
+            return self._warm_up(on(rows), start, no_steps)
+        coarse, background, state = self._warm_up(on(compress(rows, 3.5)), start, no_steps)
+        state = self._ascend(coarse, background, state, 0.0, _COARSE_TOL)
+        fine, opening = open_at(on(rows), background.weights, by_row=True)
+        background = background._replace(density=opening.evaluation.density)
+        at = evaluate(fine, state.weights(background), by_row=True)
+        if not (at.gap < 1 and np.isfinite(at.value)):  # The coarse rows missed some units.
+            return self._warm_up(fine, start, state.steps)
+        return fine, background, state._replace(evaluation=at)
+
     def _solve_corrected(
-        self, problem: Problem, compressed: Problem, start: Array, tol: Array
+        self,
+        problem: Problem,
+        compressed: Problem,
+        background: Background,
+        state: Iterate,
+        tol: Array,
     ) -> Solution:
-        xp = namespace()
-        compressed, background, state = self._warm_up(compressed, start, xp.zeros((), int))
+        xp, start = namespace(), background.weights
         problem = problem._replace(needs_shift=compressed.needs_shift)
 
         def correct(last: _Round) -> _Round:
-            state = self._ascend(compressed, background, last.state, last.tilt, tol)
+            gap = xp.minimum(last.solution.evaluation.gap, 1.0)
+            aim = xp.maximum(_COMPRESSED_SHARE * tol, _BEST_CONTRACTION * gap)
+            state = self._ascend(compressed, background, last.state, last.tilt, aim)
             progress.begin("exact pass", problem.rows.size)
             exact = evaluate(problem, state.weights(background))
             progress.report_gap(exact.gap)

@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .._numerics.pytree import Array
-from .._numerics.staging import compiled, namespace
+from .._numerics.staging import branch, is_eager, namespace, while_loop
 
 # Neighbouring atoms have nearly equal columns. The ridge is centred on the current point, so it
 # damps a step and moves no optimum.
@@ -28,7 +29,7 @@ class _State(NamedTuple):
     expansions: Array
 
 
-def _maximise(
+def maximise(
     curvature: Array, slope: Array, origin: Array, guess: Array, allowed: Array, tol: Array
 ) -> Array:
     """Approach max over z >= 0 of slope·d − d·curvature·d / 2, where d = z − origin.
@@ -37,47 +38,57 @@ def _maximise(
     negative are dropped together, so the cost hardly depends on how many change. That can
     overshoot; if it does, they are dropped one at a time, which cannot.
     """
-    size = slope.shape[0]
-    diagonal = jnp.diagonal(curvature)
-    scale = jax.lax.rsqrt(jnp.maximum(diagonal, 1e-3))
-    identity = jnp.eye(size)
-    curvature = curvature * scale * scale[:, None] + _RIDGE * identity
-    slope, origin = slope * scale, origin / scale
+    xp = namespace()
+    scale = xp.maximum(xp.diagonal(curvature), 1e-3) ** -0.5
+    curvature = curvature * scale * scale[:, None] + _RIDGE * xp.eye(len(slope))
+    slope, origin, tol = slope * scale, origin / scale, tol * scale
+
+    def drop(state: _State, target: Array, negative: Array) -> _State:
+        def drop_first() -> _State:
+            reach = xp.where(negative, state.point / (state.point - target + 1e-300), 1.0)
+            blocked = negative & (reach == reach.min())
+            partway = xp.maximum(state.point + reach.min() * (target - state.point), 0.0)
+            return state._replace(point=xp.where(blocked, 0.0, partway), free=state.free & ~blocked)
+
+        return branch(
+            state.careful, drop_first, lambda: state._replace(free=state.free & ~negative)
+        )
+
+    def expand(state: _State, target: Array) -> _State:
+        move = target - origin
+        residual = slope - curvature @ move
+        gain = move @ (slope + residual) / 2
+        better = gain > state.gain
+        entering = allowed & ~state.free & (residual > tol) & local_peaks(residual / scale)
+        finished = xp.where(better, ~entering.any(), state.careful)
+        retry = (state.point > 0) | (guess & (state.expansions == 0))
+        return _State(
+            point=xp.where(better, target, state.point),
+            gain=xp.where(better, gain, state.gain),
+            free=xp.where(better, state.free | entering, retry),
+            careful=state.careful | ~better,
+            expansions=state.expansions + xp.where(finished, _MAX_EXPANSIONS, 1),
+        )
 
     def step(state: _State) -> _State:
         free = state.free
-        factor = jax.lax.linalg.cholesky(
-            jnp.where(free & free[:, None], curvature, identity), symmetrize_input=False
-        )
-        pull = jnp.where(free, slope + curvature @ jnp.where(free, 0.0, origin), 0.0)
-        move = jnp.where(free, jax.scipy.linalg.cho_solve((factor, True), pull), -origin)
-        target = origin + move
+        move = _solve_on(free, curvature, slope + curvature @ (origin * ~free))
+        target = (origin + move) * free
         negative = free & (target <= 0)
-        feasible = ~negative.any()
-
-        reach = jnp.where(negative, state.point / (state.point - target + 1e-300), 1.0)
-        blocked = negative & (~state.careful | (reach == reach.min()))
-        partway = jnp.where(blocked, 0.0, state.point + reach.min() * (target - state.point))
-        partway = jnp.where(state.careful, jnp.maximum(partway, 0.0), state.point)
-
-        residual = slope - curvature @ move
-        gain = (move * (slope + residual)).sum() / 2
-        better = feasible & (gain > state.gain)
-        residual = residual / scale
-        entering = allowed & ~free & (residual > tol) & local_peaks(residual)
-        finished = jnp.where(better, ~entering.any(), state.careful)
-        retry = (state.point > 0) | (guess & (state.expansions == 0))
-        return _State(
-            point=jnp.where(better, target, jnp.where(feasible, state.point, partway)),
-            gain=jnp.where(better, gain, state.gain),
-            free=jnp.where(feasible, jnp.where(better, free | entering, retry), free & ~blocked),
-            careful=state.careful | (feasible & ~better),
-            expansions=state.expansions + feasible * jnp.where(finished, _MAX_EXPANSIONS, 1),
+        return branch(
+            negative.any(), lambda: drop(state, target, negative), lambda: expand(state, target)
         )
 
-    start = _State(origin, jnp.zeros(()), guess, jnp.array(False), jnp.zeros((), int))
-    end = jax.lax.while_loop(lambda state: state.expansions < _MAX_EXPANSIONS, step, start)
-    return end.point * scale
+    start = _State(origin, xp.zeros(()), guess, xp.asarray(False), xp.zeros((), int))
+    return while_loop(lambda state: state.expansions < _MAX_EXPANSIONS, step, start).point * scale
 
 
-maximise = compiled(_maximise)
+def _solve_on(free: Array, matrix: Array, vector: Array) -> Array:
+    """Solve the positive definite system on the `free` coordinates, with zeros elsewhere."""
+    if is_eager():
+        solution = np.zeros_like(vector)
+        solution[free] = np.linalg.solve(matrix[free][:, free], vector[free])
+        return solution
+    masked = jnp.where(free & free[:, None], matrix, jnp.eye(len(free)))
+    factor = jax.lax.linalg.cholesky(masked, symmetrize_input=False)
+    return jax.scipy.linalg.cho_solve((factor, True), jnp.where(free, vector, 0.0))

@@ -109,7 +109,7 @@ def _newton_target(
             keep=False,
         )
         origin, guess = state.coordinates[index] * real, (state.favoured | peaks)[index] & real
-        target = fetch(maximise(curvature, slope[index], origin, guess, real, xp.asarray(tol)))
+        target = maximise(curvature, slope[index], origin, guess, real, tol)
         return xp.where(chosen, target[xp.cumsum(chosen) - 1], 0.0)
 
     largest = -(-(width + 1) // _SMALLEST_SET) * _SMALLEST_SET
