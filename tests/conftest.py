@@ -1,0 +1,9 @@
+import jax
+import pytest
+
+
+@pytest.fixture(params=[False, True], ids=["x32", "x64"])
+def x64(request):
+    """Runs a test under both settings of jax_enable_x64."""
+    with jax.enable_x64(request.param):
+        yield request.param

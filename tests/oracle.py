@@ -1,0 +1,82 @@
+"""Simulated problems and dense SciPy answers that share no code with ebjax."""
+
+import jax.numpy as jnp
+import numpy as np
+from scipy import special, stats
+
+import ebjax as eb
+
+X = np.array([-2.0, -1, 0, 1, 4])
+MODELS = ["normal", "poisson", "binomial", "variance", "custom"]
+
+
+def laplace(theta, x, scale):
+    return -jnp.abs(x - theta) / scale - jnp.log(2 * scale)
+
+
+def simulate(model, n, seed=0):
+    """θ and the two columns of `model`."""
+    rng = np.random.default_rng(seed)
+    noise = np.exp(0.4 * rng.normal(size=n))
+    if model == "poisson":
+        theta = rng.gamma(1.5, 2, n)
+        return theta, (rng.poisson(theta * noise), noise)
+    if model == "binomial":
+        theta, trials = rng.beta(0.7, 1.5, n), rng.integers(1, 60, n)
+        return theta, (rng.binomial(trials, theta), trials)
+    if model == "variance":
+        theta, df = np.exp(rng.normal(size=n)), rng.integers(2, 20, n)
+        return theta, (theta * rng.chisquare(df) / df, df)
+    theta = np.where(rng.random(n) < 0.6, 0, 2 * rng.standard_t(8, n))
+    error = rng.normal(size=n) if model == "normal" else rng.laplace(size=n)
+    return theta, (theta + noise * error, noise)
+
+
+def make_data(model, *columns, **options):
+    if model == "custom":
+        return eb.CustomData(laplace, *columns, **options)
+    return getattr(eb, f"{model.title()}Data")(*columns, **options)
+
+
+def family_for(model, size=None):
+    return eb.families.NPMLE(np.linspace(-15, 15, size or 120) if model == "custom" else size)
+
+
+def log_likelihoods(model, columns, grid):
+    a, b = (np.asarray(column, float)[:, None] for column in np.broadcast_arrays(*columns))
+    grid = np.asarray(grid, float)
+    return {
+        "normal": lambda: stats.norm.logpdf(a, grid, b),
+        "poisson": lambda: stats.poisson.logpmf(a, grid * b),
+        "binomial": lambda: stats.binom.logpmf(a, b, grid),
+        "variance": lambda: stats.gamma.logpdf(a, b / 2, scale=2 * grid / b),
+        "custom": lambda: stats.laplace.logpdf(a, grid, b),
+    }[model]()
+
+
+def bayes(matrix, weights):
+    """Log marginals and posterior probabilities."""
+    with np.errstate(divide="ignore"):
+        joint = matrix + np.log(np.asarray(weights, float))
+    marginal = special.logsumexp(joint, axis=1)
+    return marginal, np.exp(joint - marginal[:, None])
+
+
+def certificate(matrix, weights, counts=1.0):
+    """The total log-likelihood and the gap."""
+    marginal, _ = bayes(matrix, weights)
+    counts = np.broadcast_to(counts, marginal.shape)
+    gradient = counts @ np.exp(matrix - marginal[:, None]) / counts.sum()
+    return counts @ marginal, counts.sum() * np.log(gradient.max())
+
+
+def assert_certified(fit, model, columns, counts=1.0, tol=1e-8):
+    matrix = log_likelihoods(model, columns, fit.prior.atoms)
+    value, gap = certificate(matrix, fit.prior.weights, counts)
+    total = np.broadcast_to(counts, len(matrix)).sum()
+    assert fit.converged
+    assert gap <= tol * total * 1.001
+    assert abs(fit.gap - gap) <= 1e-11 * total
+    np.testing.assert_allclose(fit.log_likelihood, value, rtol=1e-11, atol=1e-11)
+    assert abs(np.sum(fit.prior.weights) - 1) < 1e-12
+    assert np.min(fit.prior.weights) >= 0
