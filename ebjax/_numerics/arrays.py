@@ -40,7 +40,10 @@ def as_array(name: str, values: Any, *, boolean: bool = True, copy: bool = True)
     if isinstance(array, jax.Array):
         return array
     if array.dtype.kind in "OSUT":
-        entries = enumerate(array.ravel().tolist())
+        # NumPy turns the numbers of a mixed list into text too, which would hide the bad row.
+        entries = enumerate(
+            (np.asarray(values, object) if array.dtype.kind != "O" else array).ravel()
+        )
         numbers = [_number(name, *entry, boolean) for entry in entries]
         array = np.reshape(numbers, array.shape)
     array = np.array(array, np.float64, copy=copy or None).view()
@@ -62,7 +65,7 @@ def _unconverted(name: str, values: Any) -> np.ndarray:
 def _number(name: str, row: int, entry: Any, boolean: bool) -> float:
     if entry is None or type(entry).__name__ == "NAType":
         return math.nan
-    if isinstance(entry, bool) and not boolean:
+    if isinstance(entry, bool | np.bool_) and not boolean:
         raise ValueError(f"{name} must be numeric, not boolean")
     if isinstance(entry, str | bytes | complex) or not hasattr(entry, "__float__"):
         raise ValueError(f"{name}: row {row} is {entry!r}, not a number")

@@ -82,6 +82,8 @@ def _size_from_data(demand: _Demand) -> int:
             f"estimates fill more than {MAX_SIZE} standard errors. Units this precise gain almost "
             "nothing from shrinkage; check se, or fit the less precise units alone"
         )
+    if minimum == 0:  # Every unit has the same estimate, which is the NPMLE.
+        return 1
     wanted = int(minimum + extra / 2)
     return DEFAULT_SIZE if wanted <= DEFAULT_SIZE else min(round_up(wanted), MAX_SIZE)
 

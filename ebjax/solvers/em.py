@@ -1,11 +1,12 @@
 """Expectation-maximisation for mixture weights."""
 
 import dataclasses
+from typing import NamedTuple
 
 from .._numerics import progress
 from .._numerics.pytree import Array
-from .._numerics.staging import branch, namespace, while_loop
-from .mixture import Compress, MixtureSolver, Problem, Solution, evaluate
+from .._numerics.staging import namespace, while_loop
+from .mixture import Compress, MixtureSolver, Problem, Solution, evaluate, unevaluated
 
 # Densities above exp(-200) stay far from underflow whatever weights a solver tries.
 _SAFE_LOG_DENSITY = -200.0
@@ -22,30 +23,45 @@ class EM(MixtureSolver):
     max_steps: int = 10_000
 
     def _solve(self, problem: Problem, compress: Compress, start: Array, tol: Array) -> Solution:
-        return iterate_em(*open_at(problem, start), tol, self.max_steps)
+        return iterate_em(problem, start, tol, self.max_steps)[1]
 
 
-def open_at(problem: Problem, start: Array, *, by_row: bool = False) -> tuple[Problem, Solution]:
-    """Evaluate `start`, and settle whether rows need shifting against underflow."""
+def iterate_em(
+    problem: Problem,
+    start: Array,
+    tol: Array,
+    max_steps: Array,
+    *,
+    floor: float = 0.0,
+    by_row: bool = False,
+) -> tuple[Problem, Solution]:
+    """EM steps that add `floor` to each weight. The problem returned knows if it needs a shift."""
     xp = namespace()
-    first = evaluate(problem, start, by_row=by_row)
-    underflows = ~xp.asarray(problem.needs_shift) & ~(first.lowest > _SAFE_LOG_DENSITY)
-    problem = problem._replace(needs_shift=problem.needs_shift | underflows)
-    first = branch(underflows, lambda: evaluate(problem, start, by_row=by_row), lambda: first)
-    return problem, Solution(start, first, xp.zeros((), int))
 
-
-def iterate_em(problem: Problem, start: Solution, tol: Array, max_steps: Array) -> Solution:
-    def step(state: Solution) -> Solution:
-        weights = state.weights * state.evaluation.gradient
-        weights = weights / weights.sum()
+    # The first visit evaluates the start, and is repeated with a shift if densities underflow.
+    def visit(state: _State) -> _State:
+        weights = state.solution.weights
+        stepped = weights * state.solution.evaluation.gradient + floor
+        weights = xp.where(state.begun, stepped / stepped.sum(), weights)
         progress.begin("EM", problem.rows.size)
-        evaluation = evaluate(problem, weights, by_row=state.evaluation.density is not None)
-        progress.report_gap(evaluation.gap)
-        return Solution(weights, evaluation, state.steps + 1)
+        at = evaluate(problem._replace(needs_shift=state.needs_shift), weights, by_row=by_row)
+        progress.report_gap(at.gap)
+        begun = state.begun | state.needs_shift | (at.lowest > _SAFE_LOG_DENSITY)
+        solution = Solution(weights, at, state.solution.steps + state.begun)
+        return _State(solution, state.needs_shift | ~begun, begun)
 
-    def proceed(state: Solution) -> Array:
-        possible = namespace().isfinite(state.evaluation.value)
-        return possible & (state.evaluation.gap > tol) & (state.steps < max_steps)
+    def proceed(state: _State) -> Array:
+        _, at, steps = state.solution
+        return ~state.begun | (xp.isfinite(at.value) & (at.gap > tol) & (steps < max_steps))
 
-    return while_loop(proceed, step, start)
+    opening = Solution(start, unevaluated(problem, by_row=by_row), xp.zeros((), int))
+    end = while_loop(
+        proceed, visit, _State(opening, xp.asarray(problem.needs_shift), xp.asarray(False))
+    )
+    return problem._replace(needs_shift=end.needs_shift), end.solution
+
+
+class _State(NamedTuple):
+    solution: Solution
+    needs_shift: Array
+    begun: Array

@@ -74,6 +74,13 @@ class MixtureSolver:
         raise NotImplementedError
 
 
+def unevaluated(problem: Problem, *, by_row: bool = False) -> Evaluation:
+    """The state of a loop before its first pass, so that the pass is traced in one place."""
+    xp = namespace()
+    rows = xp.zeros(problem.rows.size) if by_row else None
+    return Evaluation(xp.zeros(()), xp.full(problem.width, xp.inf, float), xp.zeros(()), rows, rows)
+
+
 def _merge(a: Tree, b: Tree) -> Tree:
     return a[0] + b[0], a[1] + b[1], namespace().minimum(a[2], b[2])
 

@@ -9,11 +9,13 @@ from .._numerics import progress
 from .._numerics.pytree import Array
 from .._numerics.staging import branch, is_eager, namespace, while_loop
 from .._numerics.units import Rows, block_size, pad
-from .em import iterate_em, open_at
-from .mixture import Compress, MixtureSolver, Problem, Solution, evaluate
+from .em import iterate_em
+from .mixture import Compress, MixtureSolver, Problem, Solution, evaluate, unevaluated
 from .working_set import Background, Iterate, ascend, begin
 
 _EM_STEPS = 5
+# Keeps the dense start measurably short of optimal, so that Newton steps replace it by exact zeros.
+_EM_FLOOR = 1e-12
 # The share of `tol` that Newton steps aim for. On all the data they converge quadratically, so going
 # well past `tol` is nearly free and settles the support. Compressed rows leave room for their error.
 _DIRECT_SHARE, _COMPRESSED_SHARE = 1e-2, 0.3
@@ -53,9 +55,10 @@ class Newton(MixtureSolver):
         self, problem: Problem, start: Array, steps: Array
     ) -> tuple[Problem, Background, Iterate]:
         xp = namespace()
-        problem, opening = open_at(problem, start, by_row=True)
         em_steps = xp.minimum(_EM_STEPS, self.max_steps - steps)
-        weights, evaluation, taken = iterate_em(problem, opening, 0.0, em_steps)
+        problem, (weights, evaluation, taken) = iterate_em(
+            problem, start, 0.0, em_steps, floor=_EM_FLOOR, by_row=True
+        )
         return problem, *begin(weights, evaluation, steps + taken)
 
     def _ascend(
@@ -93,7 +96,7 @@ class Newton(MixtureSolver):
             return self._warm_up(on(rows), start, no_steps)
         coarse, background, state = self._warm_up(on(compress(rows, 3.5)), start, no_steps)
         state = self._ascend(coarse, background, state, 0.0, _COARSE_TOL)
-        fine, opening = open_at(on(rows), background.weights, by_row=True)
+        fine, opening = iterate_em(on(rows), background.weights, 0.0, 0, by_row=True)
         background = background._replace(density=opening.evaluation.density)
         at = evaluate(fine, state.weights(background), by_row=True)
         if not (at.gap < 1 and np.isfinite(at.value)):  # The coarse rows missed some units.
@@ -128,9 +131,8 @@ class Newton(MixtureSolver):
             unfinished = (last.solution.evaluation.gap > tol) & (last.setbacks < 2)
             return unfinished & (last.solution.steps < self.max_steps)
 
-        unknown = state.evaluation.without_rows()._replace(gradient=xp.full_like(start, xp.inf))
-        opening = Solution(start, unknown, xp.full((), -1, int))
-        usable = (compressed.rows.weights > 0).any() & xp.isfinite(unknown.value)
+        opening = Solution(start, unevaluated(problem), xp.full((), -1, int))
+        usable = (compressed.rows.weights > 0).any() & xp.isfinite(state.evaluation.value)
         first = _Round(state, xp.zeros_like(start), opening, xp.where(usable, 0, 2))
         solution = while_loop(proceed, correct, first).solution
         return solution._replace(steps=xp.maximum(solution.steps, 0))

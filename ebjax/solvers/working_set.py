@@ -22,7 +22,7 @@ _SMALLEST_SET = 64
 _TILE = 128
 # The quadratic model of log(m) is poor near m = 0, and a density regains only a doubling a step.
 _DENSITY_FLOOR = 0.05
-_MAX_BACKTRACKS = 20
+_SHORTEST_STEP = 1e-6
 
 
 class Background(NamedTuple):
@@ -118,36 +118,45 @@ def _newton_target(
     return with_capacity((support | peaks).sum(), _SMALLEST_SET, largest, solve)
 
 
+def _step_length(problem: Problem, before: Array, after: Array, predicted: Array) -> Array:
+    """How far to go from densities `before` to `after`, or 0. They are linear in the weights."""
+    xp = namespace()
+    change = (after - before) / xp.where(before > 0, before, 1.0)
+    counts = xp.where(before > 0, fetch(problem.rows.weights), 0.0) / problem.total_weight
+
+    def too_long(length: Array) -> Array:
+        moved = length * change
+        gain = length * predicted + (counts * (xp.log1p(moved) - moved)).sum()
+        return ~(gain >= 0.01 * length * predicted) & (length > _SHORTEST_STEP)
+
+    longest = (1 - _DENSITY_FLOOR) / xp.maximum(-change.min(), 1 - _DENSITY_FLOOR)
+    length = while_loop(too_long, lambda length: length / 2, longest)
+    return xp.where((length > _SHORTEST_STEP) & (predicted > 0), length, 0.0)
+
+
 def _line_search(
     problem: Problem, background: Background, state: Iterate, target: Array, slope: Array
 ) -> Iterate:
     xp = namespace()
-    direction = target - state.coordinates
-    before = state.evaluation.density
-    after = evaluate(problem, _combine(target, background), by_row=True)
-    # Densities are linear in the weights, so this one pass serves every step length.
-    change = (after.density - before) / xp.where(before > 0, before, 1.0)
-    counts = xp.where(before > 0, fetch(problem.rows.weights), 0.0) / problem.total_weight
-    predicted = slope @ direction
+    predicted = slope @ (target - state.coordinates)
 
-    def too_long(trial: tuple[Array, Array]) -> Array:
-        length, tries = trial
-        moved = length * change
-        gain = length * predicted + counts @ (xp.log1p(moved) - moved)
-        return ~(gain >= 0.01 * length * predicted) & (tries < _MAX_BACKTRACKS)
+    def towards(length: Array) -> Array:
+        return (1 - length) * state.coordinates + length * target
 
-    longest = (1 - _DENSITY_FLOOR) / xp.maximum(-change.min(), 1 - _DENSITY_FLOOR)
-    length, tries = while_loop(too_long, lambda t: (t[0] / 2, t[1] + 1), (longest, 0))
-    stalled = (tries >= _MAX_BACKTRACKS) | ~(predicted > 0)
-    coordinates = xp.where(
-        stalled, state.coordinates, (1 - length) * state.coordinates + length * target
-    )
-    evaluation = branch(
-        (length == 1) & ~stalled,
-        lambda: after,
-        lambda: evaluate(problem, _combine(coordinates, background), by_row=True),
-    )
-    return Iterate(coordinates, target > 0, evaluation, state.steps + 1, stalled)
+    # The full step is tried first. If it is too long, it shows which length to evaluate instead.
+    def attempt(trial: tuple[Array, Evaluation, Array]) -> tuple[Array, Evaluation, Array]:
+        length = trial[0]
+        after = evaluate(problem, _combine(towards(length), background), by_row=True)
+        chosen = branch(
+            length == 1,
+            lambda: _step_length(problem, state.evaluation.density, after.density, predicted),
+            lambda: length,
+        )
+        return chosen, after, chosen != length
+
+    first = xp.ones(()), state.evaluation, xp.asarray(True)
+    length, evaluation, _ = while_loop(lambda trial: trial[2], attempt, first)
+    return Iterate(towards(length), target > 0, evaluation, state.steps + 1, length == 0)
 
 
 def ascend(
@@ -167,7 +176,8 @@ def ascend(
 
     def proceed(state: Iterate) -> Array:
         slope = slope_at(state)
-        violation = xp.where(state.coordinates > 0, xp.abs(slope), slope).max()
+        held = xp.append(state.weights(background) > 0, False)
+        violation = xp.where(held, xp.abs(slope), slope).max()
         return (violation > tol) & ~state.stalled & (state.steps < max_steps)
 
     def step(state: Iterate) -> Iterate:
