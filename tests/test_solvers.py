@@ -45,6 +45,16 @@ def test_order_and_frequencies_change_nothing(model):
     assert_allclose(weighted.log_likelihood, repeated.log_likelihood, atol=1e-6)
 
 
+@pytest.mark.parametrize("tol", [1e-2, 1e-5, 1e-12])
+@pytest.mark.parametrize("n", [500, 100_000])
+def test_any_tolerance_takes_few_steps_to_a_sparse_prior(n, tol):
+    _, columns = simulate("normal", n)
+    fit = eb.fit(eb.NormalData(*columns), tol=tol)
+    assert_certified(fit, "normal", columns, tol=tol)
+    assert fit.steps < 40
+    assert np.count_nonzero(fit.prior.weights) < 100
+
+
 def test_hundreds_of_atoms():
     x = np.random.default_rng(3).uniform(0, 1000, 12_000)
     fit = eb.fit(eb.NormalData(x), NPMLE(np.linspace(0, 1000, 1000)))

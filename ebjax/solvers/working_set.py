@@ -23,6 +23,7 @@ _TILE = 128
 # The quadratic model of log(m) is poor near m = 0, and a density regains only a doubling a step.
 _DENSITY_FLOOR = 0.05
 _SHORTEST_STEP = 1e-6
+_ROUNDING_GAIN = 1e-30
 
 
 class Background(NamedTuple):
@@ -156,7 +157,8 @@ def _line_search(
 
     first = xp.ones(()), state.evaluation, xp.asarray(True)
     length, evaluation, _ = while_loop(lambda trial: trial[2], attempt, first)
-    return Iterate(towards(length), target > 0, evaluation, state.steps + 1, length == 0)
+    stalled = length * predicted < _ROUNDING_GAIN
+    return Iterate(towards(length), target > 0, evaluation, state.steps + 1, stalled)
 
 
 def ascend(
@@ -182,7 +184,9 @@ def ascend(
 
     def step(state: Iterate) -> Iterate:
         slope = slope_at(state)
-        target = _newton_target(problem, background, state, slope, tol / 2)
+        # The background leaves only for better columns, however slightly better they are.
+        entry = xp.where(state.coordinates[-1] > 0, 0.0, tol / 2)
+        target = _newton_target(problem, background, state, slope, entry)
         return _line_search(problem, background, state, target, slope)
 
     return while_loop(proceed, step, state._replace(stalled=xp.asarray(False)))
