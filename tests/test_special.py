@@ -15,9 +15,9 @@ def test_exp():
     x = np.r_[np.linspace(-700, 700, 10_001), np.linspace(-1, 1, 10_001)]
     with jax.enable_x64(True):
         exp = jax.jit(special.exp)
-        assert (np.abs(np.asarray(exp(x)) / np.exp(x) - 1) < 1e-15 + 2e-16 * np.abs(x)).all()
+        assert (np.abs(np.asarray(exp(x)) / np.exp(x) - 1) < 2e-15 + 2e-16 * np.abs(x)).all()
         assert_array_equal(exp(np.array([0, -800, -1e300, -np.inf, np.nan])), [1, 0, 0, 0, np.nan])
-        assert_allclose(jax.grad(jax.grad(special.exp))(1.0), np.e, rtol=1e-15)
+        assert_allclose(jax.grad(jax.grad(special.exp))(1.0), np.e, rtol=2e-15)
 
 
 @pytest.mark.parametrize("size", [1, 14, 15, 1e3, 1e5, 1e9, 1e14])

@@ -45,8 +45,8 @@ class Cells(NamedTuple):
     level: Array
     index: Array
     weight: Array
-    member: Tree  # the columns of one unit in the cell
-    moments: Array  # weighted sums of a, b, a², ab, b²: two columns, less the member's
+    member: Tree  # for each column, its value for some unit in the cell
+    moments: Array  # weighted sums of a, b, a², ab, b²: the first two columns, less the member's
     overflowed: Array
 
 
@@ -68,7 +68,7 @@ def _claim_slots(table: _Table, key: Array, slot: Array, pending: Array) -> tupl
         free = pending & (keys[slot] == _EMPTY)
         keys = keys.at[jnp.where(free, slot, size)].max(key, mode="drop")
         pending &= keys[slot] != key
-        slot = jnp.where(pending, (slot + stride) & (size - 1), slot)
+        slot = jnp.where(pending, (slot + stride + 1237 * probes) & (size - 1), slot)
         return keys, slot, pending, fresh | (free & ~pending), probes + 1
 
     keys, slot, pending, fresh, _ = jax.lax.while_loop(
@@ -82,7 +82,6 @@ def _claim_slots(table: _Table, key: Array, slot: Array, pending: Array) -> tupl
 @dataclass(frozen=True)
 class _Insert:
     locate: Locate
-    with_moments: bool
 
     def __call__(self, shared: Tree, table: _Table, block: Rows) -> tuple[_Table, None]:
         context, lattice = shared
@@ -100,16 +99,9 @@ class _Insert:
         def record(stored: Array, values: Array) -> Array:
             return stored.at[jnp.where(fresh, slot, size)].set(values, mode="drop")
 
-        if self.with_moments:
-            member = jax.tree.map(record, table.member, columns)
-            a, b = (column - anchor[slot] for column, anchor in zip(columns, member, strict=True))
-            terms = jnp.stack([jnp.ones_like(a), a, b, a * a, a * b, b * b], axis=1)
-        else:
-            # Scatters settle ties separately, so one row is elected to supply every column.
-            row = jnp.arange(block.size)
-            fresh &= record(jnp.zeros(size, row.dtype), row)[slot] == row
-            member = jax.tree.map(record, table.member, columns)
-            terms = jnp.ones((block.size, 1))
+        member = jax.tree.map(record, table.member, columns)
+        a, b = (columns[i] - member[i][slot] for i in (0, 1))
+        terms = jnp.stack([jnp.ones_like(a), a, b, a * a, a * b, b * b], axis=1)
         places = record(table.places, jnp.stack([level, index], axis=1))
         target = jnp.where(weights > 0, slot, size)
         sums = table.sums.at[target].add(weights[:, None] * terms, mode="drop")
@@ -121,22 +113,19 @@ def group(
     shared: Tree,
     rows: Rows,
     lattice: Lattice,
-    *,
     slots: int,
-    with_moments: bool,
-    width: int = 1,
 ) -> Cells:
     """Group `rows` in one pass. More than `slots / 2` cells (a power of two) is an overflow."""
     xp = namespace()
     table = _Table(
         keys=xp.full(slots, _EMPTY),
         places=xp.zeros((slots, 2)),
-        sums=xp.zeros((slots, 6 if with_moments else 1)),
-        member=jax.tree.map(lambda a: xp.zeros((slots, *a.shape[1:]), a.dtype), rows.columns),
+        sums=xp.zeros((slots, 6)),
+        member=jax.tree.map(lambda a: xp.zeros(slots, a.dtype), rows.columns),
         overflowed=xp.asarray(False),
     )
-    insert = _Insert(locate, with_moments)
-    table, _ = fold_units(insert, (shared, lattice), table, rows, width=width, keep=False)
+    insert = _Insert(locate)
+    table, _ = fold_units(insert, (shared, lattice), table, rows, keep=False)
     occupied = table.keys != _EMPTY
     kept = nonzero(occupied, slots // 2)
     real = xp.arange(len(kept)) < occupied.sum()

@@ -9,46 +9,36 @@ from .pytree import Array
 
 LOG_2PI = math.log(2 * math.pi)
 
-# A Chebyshev fit to 2**r on [-1/2, 1/2], exact at 0.
-_EXP2 = [
-    1.0,
-    0.6931471805599462,
-    0.24022650695910075,
-    0.05550410866465167,
-    0.009618129107618665,
-    0.0013333558200794592,
-    0.00015403530424776529,
-    1.5252672924850737e-05,
-    1.3215451633221434e-06,
-    1.0205905413765595e-07,
-    7.070977866508138e-09,
-]
+# The [5/5] Padé approximant of 2**r, whose denominator is this polynomial at -r.
+_EXP2 = [c * math.log(2) ** k for k, c in enumerate([1, 1 / 2, 1 / 9, 1 / 72, 1 / 1008, 1 / 30240])]
 
 
 def _polynomial(x: Array, coefficients: list[float]) -> Array:
-    """Lowest order first, by Estrin's scheme, whose short dependency chains suit a CPU."""
-    terms: list[Array] = coefficients
-    while len(terms) > 1:
-        pairs = [low + high * x for low, high in zip(terms[::2], terms[1::2], strict=False)]
-        terms, x = pairs + terms[2 * len(pairs) :], x * x
-    return terms[0]
+    """Horner's rule, lowest order first."""
+    total: Array = coefficients[-1]
+    for coefficient in reversed(coefficients[:-1]):
+        total = total * x + coefficient
+    return total
 
 
-def _exp_without_division(x: Array) -> Array:
+def _exp_on_cpu(x: Array) -> Array:
     exponent = jnp.maximum(x * math.log2(math.e), -1023.0)
     power = jnp.round(exponent)
     # Adding 2**52 leaves the biased power in the low bits; shifted into place, -1023 gives 0.
     bits = jax.lax.bitcast_convert_type(power + (2.0**52 + 1023), jnp.int64) << 52
-    return _polynomial(exponent - power, _EXP2) * jax.lax.bitcast_convert_type(bits, jnp.float64)
+    rest = exponent - power
+    even, odd = _polynomial(rest * rest, _EXP2[::2]), rest * _polynomial(rest * rest, _EXP2[1::2])
+    # XLA does not repeat a division, so ending on one keeps it from recomputing this for each use.
+    return (even + odd) * jax.lax.bitcast_convert_type(bits, jnp.float64) / (even - odd)
 
 
 @jax.custom_jvp
 def exp(x: Array) -> Array:
     """Float64 `exp` for x <= 708, where passes over the data spend most of their time.
 
-    The relative error is under 1e-15 + 2e-16·|x|, about that of rounding x itself.
+    The relative error is under 2e-15 + 2e-16·|x|, about that of rounding x itself.
     """
-    return jax.lax.platform_dependent(x, cpu=_exp_without_division, default=jnp.exp)
+    return jax.lax.platform_dependent(x, cpu=_exp_on_cpu, default=jnp.exp)
 
 
 @exp.defjvp

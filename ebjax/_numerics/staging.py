@@ -49,9 +49,7 @@ def fetch(tree: T) -> T:
     return jax.tree.map(np.asarray, tree) if is_eager() else tree
 
 
-def compiled(
-    function: Callable[..., T], *static: str, donate: tuple[int, ...] = ()
-) -> Callable[..., T]:
+def compiled(function: Callable[..., T], **options: Any) -> Callable[..., T]:
     """`jax.jit` for functions that use this module."""
 
     @functools.wraps(function)
@@ -59,7 +57,7 @@ def compiled(
         with running(eagerly=False):
             return function(*args, **kwargs)
 
-    return jax.jit(staged, static_argnames=static, donate_argnums=donate)
+    return jax.jit(staged, **options)
 
 
 def while_loop(proceed: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
@@ -103,3 +101,9 @@ def scatter_max(target: Array, place: tuple[Array, ...], values: Array) -> Array
         return target.at[place].max(values)
     np.maximum.at(target, place, values)
     return target
+
+
+def bincount(index: Array, weights: Array, length: int) -> Array:
+    if is_eager():
+        return np.bincount(index, weights, minlength=length)
+    return jnp.bincount(index, weights, length=length)

@@ -42,6 +42,8 @@ class _Sizes(NamedTuple):
 # Past four lanes, dispatch from Python is the limit.
 _LANES = min(os.cpu_count() or 1, 4)
 _CPU = _Sizes(2**19, (2**8, 2**10, 2**12, 2**14))
+_CACHED_ELEMENTS, _CACHED_ROWS = 2**15, 16
+_MANY_ROWS = 2**18
 _ACCELERATOR = _Sizes(2**28, (2**12, 2**16, 2**20, 2**23))
 
 # step(shared, carry, block) -> (carry, values for each row)
@@ -88,35 +90,48 @@ def _all_numpy(rows: Rows) -> bool:
 
 
 def _scan_blocks(
-    shared: Tree, carry: Tree, rows: Rows, *, step: Step, block: int
+    shared: Tree, carry: Tree, rows: Rows, *, step: Step, block: int, traced: bool
 ) -> tuple[Tree, Tree]:
+    if 0 < rows.size <= block:
+        return step(shared, carry, rows)
     count = max(1, -(-rows.size // block))
     block = max(1, -(-rows.size // count))
     blocks = jax.tree.map(lambda a: a.reshape(count, block, *a.shape[1:]), pad(rows, block))
-    run = jax.jit(step)  # Traced once for both its shapes and its call.
-    one = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), blocks)
-    blank = run.eval_shape(shared, carry, one)[1]
 
     def visit(carry: Tree, rows: Rows) -> tuple[Tree, Tree]:
-        return jax.lax.cond(
-            jnp.any(rows.weights != 0),
-            lambda: run(shared, carry, rows),
-            lambda: (carry, jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), blank)),
-        )
+        return step(shared, carry, rows)
 
-    # Recomputing each block keeps a backward pass from saving anything of size N by width.
-    carry, values = jax.lax.scan(jax.checkpoint(visit, prevent_cse=False), carry, blocks)
+    if traced:
+        # Recomputing each block keeps a backward pass from saving anything of size N by width.
+        visit = jax.checkpoint(_skipping_weightless(visit), prevent_cse=False)
+    carry, values = jax.lax.scan(visit, carry, blocks)
     return carry, jax.tree.map(
         lambda a: a.reshape(count * block, *a.shape[2:])[: rows.size], values
     )
 
 
-def _one_block(shared: Tree, carry: Tree, block: Rows, *, step: Step) -> tuple[Tree, Tree]:
-    return step(shared, carry, block)
+def _skipping_weightless(visit: Callable[..., Tree]) -> Callable[..., Tree]:
+    """Traced buffers have room for the worst case, and most of their blocks stay empty."""
+    run = jax.jit(visit)  # Traced once for both its shapes and its call.
+
+    def visit_if_weighted(carry: Tree, rows: Rows) -> tuple[Tree, Tree]:
+        blank = run.eval_shape(carry, rows)[1]
+        return jax.lax.cond(
+            jnp.any(rows.weights != 0),
+            lambda: run(carry, rows),
+            lambda: (carry, jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), blank)),
+        )
+
+    return visit_if_weighted
 
 
-_scan = compiled(_scan_blocks, "step", "block")
-_step = compiled(_one_block, "step", donate=(1,))
+_STATIC = "step", "block", "traced"
+_scan = compiled(_scan_blocks, static_argnames=_STATIC)
+# JAX 0.10 still has XLA's older CPU code generator, which compiles these kernels a fifth faster.
+_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
+_scan_chunk = compiled(
+    _scan_blocks, static_argnames=_STATIC, donate_argnums=1, compiler_options=_OPTIONS
+)
 
 
 def fold_units(
@@ -128,17 +143,28 @@ def fold_units(
     merge: Callable[[Tree, Tree], Tree] | None = None,
     width: int = 1,
     keep: bool = True,
+    in_cache: bool = False,
 ) -> tuple[Tree, Tree]:
     """Thread `carry` through blocks of `rows`; return it and, if `keep`, the values for each row.
 
     `step` must be hashable and close over no arrays, which go in `shared`. If `merge` can join two
-    carries, with the initial one as its identity, stretches of rows run side by side.
+    carries, with the initial one as its identity, stretches of rows run side by side. `in_cache`
+    asks for still smaller blocks, which suits a step that reads its matrix several times.
     """
     if not (is_eager() and _all_numpy(rows)):
-        carry, values = _scan(shared, carry, rows, step=step, block=_largest_block(width))
+        carry, values = _scan(
+            shared, carry, rows, step=step, block=_largest_block(width), traced=True
+        )
         return fetch(carry), values if keep else None
 
     size = block_size(rows, width)
+    inner = (
+        max(_CACHED_ROWS, 2 ** (_CACHED_ELEMENTS // width).bit_length())
+        if in_cache and _sizes() is _CPU
+        else size
+    )
+    if inner < size and rows.size >= _MANY_ROWS:
+        size *= 8  # Fewer dispatches now repay compiling another shape.
     blocks = [slice(at, min(at + size, rows.size)) for at in range(0, max(rows.size, 1), size)]
     if len(blocks) > 8:
         shared = jax.device_put(shared)
@@ -149,7 +175,9 @@ def fold_units(
         state, pending = carry, None
         for part in stretch:
             block = jax.tree.unflatten(structure, [leaf[part] for leaf in leaves])
-            state, values = _step(shared, state, pad(block, size), step=step)
+            state, values = _scan_chunk(
+                shared, state, pad(block, size), step=step, block=inner, traced=False
+            )
             # Each block is awaited once the next is dispatched, so the device never waits.
             if pending is not None:
                 finish(*pending)
@@ -214,4 +242,6 @@ class _Mapped:
 
 def map_units(kernel: Callable[[Tree, Rows], Tree], shared: Tree, rows: Rows, width: int) -> Tree:
     """`kernel(shared, block)` for every block, joined in input order."""
-    return fold_units(_Mapped(kernel), shared, None, rows, merge=lambda *_: None, width=width)[1]
+    return fold_units(
+        _Mapped(kernel), shared, None, rows, merge=lambda *_: None, width=width, in_cache=True
+    )[1]

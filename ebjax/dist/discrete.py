@@ -12,11 +12,6 @@ from .._numerics.pytree import Array
 from .base import Distribution
 
 
-def _total(values: Array) -> Array:
-    """A sum, as a product: XLA's CPU reductions over a short axis are several times slower."""
-    return values @ jnp.ones_like(values)
-
-
 class Discrete(Distribution):
     """Mass `weights[j]` at `atoms[j]`. Each has shape (M,), or (N, M) to vary by unit.
 
@@ -40,20 +35,25 @@ class Discrete(Distribution):
         off = abs(self.weights.sum(axis=-1) - 1) > 1e-3
         yield Check(off, "weights", "begins weights that do not sum to 1")
 
+    # The methods below take weights of any total, which spares a posterior one pass to normalise.
+
+    def _total(self) -> Array:
+        return _sum(self.weights)
+
     def _expect(self, function: Callable[[Array], Array]) -> Array:
         held = self.weights > 0
         # `function` may be undefined where there is no mass.
         atoms = jnp.where(held, self.atoms, jax.lax.stop_gradient(self.atoms[jnp.argmax(held)]))
-        return jnp.tensordot(self.weights, jax.vmap(function)(atoms), 1)
+        return jnp.tensordot(self.weights, jax.vmap(function)(atoms), 1) / self._total()
 
     def _moments(self) -> tuple[Array, Array]:
-        mean = self.weights @ self.atoms
-        variance = _total(self.weights * (self.atoms - mean) * (self.atoms - mean))
+        mean = self.weights @ self.atoms / self._total()
+        variance = _sum(self.weights * (self.atoms - mean) * (self.atoms - mean)) / self._total()
         return mean, jnp.where(variance > 0, jnp.sqrt(jnp.where(variance > 0, variance, 1.0)), 0.0)
 
     def _mass(self, where: Array) -> Array:
         """Each tail is summed on its own, since 1 less the other would lose a small one."""
-        total = _total(jnp.where(where, self.weights, 0.0))
+        total = _sum(jnp.where(where, self.weights, 0.0)) / self._total()
         return jnp.where(total > 1, 1.0, total)
 
     def _cdf(self, t: Array) -> Array:
@@ -84,7 +84,7 @@ class Discrete(Distribution):
         return self.atoms[jax.lax.fori_loop(0, (index.size - 1).bit_length(), halve, bracket)[1]]
 
     def _sample(self, key: Array, n: int) -> Array:
-        return jax.random.choice(key, self.atoms, (n,), p=self.weights)
+        return jax.random.choice(key, self.atoms, (n,), p=self.weights / self._total())
 
 
 class PointMass(Distribution):
@@ -97,3 +97,8 @@ class PointMass(Distribution):
 
     def _checks(self) -> Iterator[Check]:
         yield Check(~(abs(self.loc) < math.inf), "loc", "is not finite")
+
+
+def _sum(values: Array) -> Array:
+    """A sum, as a product: XLA's CPU reductions over a short axis are several times slower."""
+    return values @ jnp.ones_like(values)

@@ -39,7 +39,7 @@ def _demand(model: ScaledData, rows: Rows, survey: Survey, slots: int) -> _Deman
     xp = namespace()
     progress.begin("placing the grid", rows.size)
     lattice = Lattice(*map(xp.asarray, (*survey.frame, 1.0, 1.0)))
-    boxes = group(locate, model, rows, lattice, slots=slots, with_moments=True)
+    boxes = group(locate, model, rows, lattice, slots)
     length = lattice.spacing(boxes.level)
     left, right = (
         xp.clip(lattice.origin + (boxes.index + side - PHASE) * length, survey.low, survey.high)

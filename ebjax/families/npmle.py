@@ -8,7 +8,7 @@ import jax
 
 from .._numerics.arrays import as_array, raise_first
 from .._numerics.pytree import Array, Record, Tree
-from .._numerics.staging import fetch, is_eager, namespace
+from .._numerics.staging import bincount, fetch, is_eager, namespace
 from .._numerics.units import Rows, resident
 from ..data.base import FAR_LOG_KERNEL, Data, ScaledData
 from ..dist import Discrete
@@ -117,5 +117,4 @@ def _initial_weights(init: Tree, grid: Array, order: Array) -> Array | None:
         raise ValueError("init must be one prior, not one for each unit")
     xp, ordered = namespace(), grid[order]
     nearest = xp.searchsorted((ordered[1:] + ordered[:-1]) / 2, init.atoms)
-    length = {"minlength" if is_eager() else "length": len(grid)}
-    return xp.bincount(nearest, init.weights, **length)
+    return bincount(nearest, init.weights, len(grid))

@@ -51,27 +51,30 @@ def update(
 ) -> Unit:
     """The posterior of one unit, which is the prior if the unit is not `informative`.
 
-    Unless `guarded`, the result is faster but holds only where it is defined and not `far`.
+    Unless `guarded`, the result is faster, has no derivative, and holds only for possible units
+    that are not `far`.
     """
     if guarded:
+        # Weights stay out of the logarithm, which keeps the derivative at a zero weight.
         likelihood, shift = _guarded_likelihood(prior, model, row, informative)
+        joint = prior.weights * likelihood
     else:
         kernel = jnp.where(informative, model._log_kernels(prior.atoms, *row), 0.0)
-        likelihood, shift = exp(kernel), 0.0
-    # Weights multiply and stay out of the logarithm, which keeps the derivative at a zero weight.
-    density = likelihood @ prior.weights
+        joint, shift = exp(kernel + jnp.log(prior.weights)), 0.0
+    posterior = Discrete._unchecked(prior.atoms, joint)
+    density = posterior._total()
     log_kernel = jnp.where(
         jnp.isnan(density) & (shift == -jnp.inf), shift, jnp.log(density) + shift
     )
     return Unit(
-        Discrete._unchecked(prior.atoms, prior.weights * likelihood * (1 / density)),
+        posterior,
         jnp.where(informative, log_kernel + model._log_peak(*row), 0.0),
         informative & (log_kernel < FAR_LOG_KERNEL) & isinstance(model, ScaledData),
         ~(density > 0),
     )
 
 
-def as_discrete(prior: Distribution) -> Discrete:
+def as_discrete(prior: Distribution, units: int) -> Discrete:
     """The prior with sorted atoms and, when eager, without most of those that have no mass."""
     xp = namespace()
     prior = fetch(prior)
@@ -86,7 +89,9 @@ def as_discrete(prior: Distribution) -> Discrete:
     order = xp.argsort(atoms)
     if is_eager() and weights.size:
         held = (weights != 0).reshape(-1, len(atoms)).any(axis=0)[order]
-        order = order[np.sort(np.argsort(~held, stable=True)[: round_up(held.sum())])]
+        # A large pass is worth compiling for nearly its exact width.
+        size = round_up(held.sum()) if units < 2**18 else held.sum() + -held.sum() % 4
+        order = order[np.sort(np.argsort(~held, stable=True)[:size])]
     return Discrete._unchecked(atoms[order], weights[..., order])
 
 
@@ -138,14 +143,13 @@ def for_each_unit(
     width: int = 0,
 ) -> Summaries:
     """`summary` of each unit's posterior. `width` counts its intermediates beyond the atoms."""
-    prior, model, rows = as_discrete(prior), data._model(), data._rows()
+    prior, model, rows = as_discrete(prior, len(data)), data._model(), data._rows()
     if is_eager():
         raise_first(_faults(prior, model), "atom")
     varying = prior._per_unit()
     common = prior._replace(**dict.fromkeys(varying))
     every = Rows((rows, varying, own), namespace().broadcast_to(1.0, len(data)))
-    # Several matrices of this width are alive at once.
-    width = 4 * (width + prior.atoms.shape[-1])
+    width += prior.atoms.shape[-1]
 
     def run(*, guarded: bool) -> Summaries:
         kernel = _Kernel(summary, guarded, checked=is_eager())

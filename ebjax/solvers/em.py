@@ -38,13 +38,17 @@ def iterate_em(
     """EM steps that add `floor` to each weight. The problem returned knows if it needs a shift."""
     xp = namespace()
 
+    def shifting(state: _State) -> Problem:
+        always = problem.needs_shift is True
+        return problem if always else problem._replace(needs_shift=state.needs_shift)
+
     # The first visit evaluates the start, and is repeated with a shift if densities underflow.
     def visit(state: _State) -> _State:
         weights = state.solution.weights
         stepped = weights * state.solution.evaluation.gradient + floor
         weights = xp.where(state.begun, stepped / stepped.sum(), weights)
         progress.begin("EM", problem.rows.size)
-        at = evaluate(problem._replace(needs_shift=state.needs_shift), weights, by_row=by_row)
+        at = evaluate(shifting(state), weights, by_row=by_row)
         progress.report_gap(at.gap)
         begun = state.begun | state.needs_shift | (at.lowest > _SAFE_LOG_DENSITY)
         solution = Solution(weights, at, state.solution.steps + state.begun)
@@ -58,7 +62,7 @@ def iterate_em(
     end = while_loop(
         proceed, visit, _State(opening, xp.asarray(problem.needs_shift), xp.asarray(False))
     )
-    return problem._replace(needs_shift=end.needs_shift), end.solution
+    return shifting(end), end.solution
 
 
 class _State(NamedTuple):

@@ -5,6 +5,7 @@ max ℓ − ℓ(w) <= log max_j ∂ℓ/∂w_j. That bound, times N, is the gap.
 """
 
 import dataclasses
+import functools
 import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ import jax.numpy as jnp
 
 from .._numerics.pytree import Array, Tree
 from .._numerics.special import exp, shifted_exp
-from .._numerics.staging import fetch, is_eager, namespace
+from .._numerics.staging import fetch, is_traced, namespace
 from .._numerics.units import Rows, fold_units
 
 # likelihood(components, block) -> (row weights, log-likelihoods of shape (rows, components))
@@ -85,19 +86,21 @@ def _merge(a: Tree, b: Tree) -> Tree:
     return a[0] + b[0], a[1] + b[1], namespace().minimum(a[2], b[2])
 
 
-def _accumulate(shared: Tree, totals: Tree, block: Rows) -> tuple[Tree, Tree]:
+def _accumulate(
+    shared: Tree, totals: Tree, block: Rows, *, shifted: bool | None = None
+) -> tuple[Tree, Tree]:
     likelihood, components, weights, total_weight, needs_shift = shared
     counts, log_matrix = likelihood(components, block)
-    if needs_shift is None:
-        shift, matrix = jnp.zeros_like(counts), exp(log_matrix)
-    else:
+    if shifted is None:
         # Computing its own matrix keeps this branch from forcing the other into memory.
         shift = jax.lax.cond(
             needs_shift,
             lambda: likelihood(components, block)[1].max(axis=1),
             lambda: jnp.zeros_like(counts),
         )
-        matrix = shifted_exp(log_matrix, shift[:, None])
+    else:
+        shift = log_matrix.max(axis=1) if shifted else jnp.zeros_like(counts)
+    matrix = exp(log_matrix) if shifted is False else shifted_exp(log_matrix, shift[:, None])
     present = counts > 0
 
     def log_likelihood(weights: Array) -> tuple[Array, Tree]:
@@ -111,18 +114,21 @@ def _accumulate(shared: Tree, totals: Tree, block: Rows) -> tuple[Tree, Tree]:
     return _merge(totals, (value, gradient, lowest)), (jnp.where(present, density, 0.0), shift)
 
 
+_KNOWN_SHIFT = {known: functools.partial(_accumulate, shifted=known) for known in (False, True)}
+
+
 def evaluate(problem: Problem, weights: Array, *, by_row: bool = False) -> Evaluation:
     """One pass over the problem's rows."""
     xp = namespace()
     total_weight, needs_shift = xp.asarray(problem.total_weight), xp.asarray(problem.needs_shift)
-    needs_shift = None if is_eager() and not needs_shift else needs_shift
     totals, rows = fold_units(
-        _accumulate,
+        _accumulate if is_traced(problem.needs_shift) else _KNOWN_SHIFT[bool(problem.needs_shift)],
         (problem.likelihood, problem.components, weights, total_weight, needs_shift),
         (xp.zeros(()), xp.zeros(problem.width), xp.full((), xp.inf, float)),
         problem.rows,
         merge=_merge,
         width=problem.width,
         keep=by_row,
+        in_cache=True,
     )
     return Evaluation(*totals, *(fetch(rows) if by_row else (None, None)))

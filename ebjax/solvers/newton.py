@@ -22,7 +22,7 @@ _DIRECT_SHARE, _COMPRESSED_SHARE = 1e-2, 0.3
 # A round cannot cut the gap by more than compression allows, so it need not aim to.
 _BEST_CONTRACTION = 1e-6
 _SMALLEST_TOL = 1e-14
-_COARSEN_ABOVE, _COARSE_TOL = 3000, 1e-3
+_COARSEN_ABOVE, _COARSENESS, _COARSE_TOL = 3000, 3.0, 1e-5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +44,8 @@ class Newton(MixtureSolver):
             return self._solve_directly(problem, start, no_steps, tol)
         first = self._solve_corrected(problem, *self._approach(problem, rows, compress, start), tol)
         # Where the cells overflowed or stand in poorly for the data, all of it takes their place.
-        restart = xp.where(xp.isfinite(first.evaluation.value), (first.weights + start) / 2, start)
+        restart = 0.999 * first.weights + 0.001 * start
+        restart = xp.where(xp.isfinite(first.evaluation.value), restart, start)
         return branch(
             (first.evaluation.gap <= tol) | (first.steps >= self.max_steps),
             lambda: first,
@@ -94,7 +95,7 @@ class Newton(MixtureSolver):
         no_steps = namespace().zeros((), int)
         if not is_eager() or rows.size <= _COARSEN_ABOVE:
             return self._warm_up(on(rows), start, no_steps)
-        coarse, background, state = self._warm_up(on(compress(rows, 3.5)), start, no_steps)
+        coarse, background, state = self._warm_up(on(compress(rows, _COARSENESS)), start, no_steps)
         state = self._ascend(coarse, background, state, 0.0, _COARSE_TOL)
         fine, opening = iterate_em(on(rows), background.weights, 0.0, 0, by_row=True)
         background = background._replace(density=opening.evaluation.density)
@@ -125,7 +126,7 @@ class Newton(MixtureSolver):
             tilt = xp.minimum(exact.gradient - state.evaluation.gradient, 0.5)
             solution = Solution(state.weights(background), exact, state.steps)
             slow = ~(exact.gap < last.solution.evaluation.gap / 2)
-            return _Round(state, tilt, solution, last.setbacks + slow)
+            return _Round(state, tilt, solution, (last.setbacks + 1) * slow)
 
         def proceed(last: _Round) -> Array:
             unfinished = (last.solution.evaluation.gap > tol) & (last.setbacks < 2)
@@ -142,4 +143,4 @@ class _Round(NamedTuple):
     state: Iterate
     tilt: Array  # the exact gradient less the compressed one, at the last exact pass
     solution: Solution
-    setbacks: Array  # rounds that failed to halve the gap
+    setbacks: Array  # rounds in a row that failed to halve the gap
