@@ -44,7 +44,7 @@ _LANES = min(os.cpu_count() or 1, 4)
 _CPU = _Sizes(2**19, (2**8, 2**10, 2**12, 2**14))
 _CACHED_ELEMENTS, _CACHED_ROWS = 2**15, 16
 _MANY_ROWS = 2**18
-_ACCELERATOR = _Sizes(2**28, (2**12, 2**16, 2**20, 2**23))
+_ACCELERATOR = _Sizes(2**28, (2**12, 2**14, 2**16, 2**20, 2**23))
 
 # step(shared, carry, block) -> (carry, values for each row)
 Step = Callable[[Tree, Tree, Rows], tuple[Tree, Tree]]
@@ -61,7 +61,7 @@ def _largest_block(width: int) -> int:
     return min(sizes.rows[-1], 2 ** max(4, (sizes.elements // width).bit_length() - 1))
 
 
-def block_size(rows: Rows, width: int) -> int:
+def _block_size(rows: Rows, width: int) -> int:
     """The number of rows in each block of an eager pass."""
     fitting = (size for size in _sizes().rows if 2 * size >= rows.size)
     return min(next(fitting, rows.size), _largest_block(width))
@@ -76,6 +76,11 @@ def pad(rows: Rows, multiple: int) -> Rows:
         return xp.concatenate([leaf, xp.zeros((extra, *leaf.shape[1:]), leaf.dtype)])
 
     return jax.tree.map(extend, rows) if extra else rows
+
+
+def pad_like(rows: Rows, other: Rows, width: int = 1) -> Rows:
+    """Pad `rows` so that passes over them reuse the code compiled for `other`."""
+    return pad(rows, _block_size(other, width)) if is_eager() and _all_numpy(other) else rows
 
 
 def resident(rows: Rows) -> Rows:
@@ -155,9 +160,11 @@ def fold_units(
         carry, values = _scan(
             shared, carry, rows, step=step, block=_largest_block(width), traced=True
         )
-        return fetch(carry), values if keep else None
+        carry = fetch(carry)
+        progress.advance(rows.size)
+        return carry, values if keep else None
 
-    size = block_size(rows, width)
+    size = _block_size(rows, width)
     inner = (
         max(_CACHED_ROWS, 2 ** (_CACHED_ELEMENTS // width).bit_length())
         if in_cache and _sizes() is _CPU

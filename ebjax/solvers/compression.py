@@ -10,7 +10,7 @@ from .._numerics.cells import Cells, Lattice, Locate, group, moment_matched_rows
 from .._numerics.pytree import Array, Tree
 from .._numerics.special import shifted_exp
 from .._numerics.staging import bincount, fetch, is_eager, namespace
-from .._numerics.units import Rows, block_size, map_units, pad
+from .._numerics.units import Rows, map_units, pad_like
 from .mixture import Problem
 
 # Problems this small are solved as they are.
@@ -43,8 +43,8 @@ def _group(
     lattice = Lattice(*map(xp.asarray, (*frame, step, 1.5 / step)))
     if not is_eager():  # A traced table cannot grow, and needs no more than a cell for each row.
         slots = min(max(slots, _LARGE_SLOTS), 2 ** (2 * rows.size).bit_length())
-    elif rows.size < units.size:  # Blocks of the data's own size share its compiled pass.
-        rows = pad(rows, block_size(units, 1))
+    elif rows.size < units.size:
+        rows = pad_like(rows, units)
     while True:
         progress.begin("compressing", rows.size)
         cells = group(locate, shared, rows, lattice, slots)

@@ -8,7 +8,7 @@ import numpy as np
 from .._numerics import progress
 from .._numerics.pytree import Array
 from .._numerics.staging import branch, is_eager, namespace, while_loop
-from .._numerics.units import Rows, block_size, pad
+from .._numerics.units import Rows, pad_like
 from .em import iterate_em
 from .mixture import Compress, MixtureSolver, Problem, Solution, evaluate, unevaluated
 from .working_set import Background, Iterate, ascend, begin
@@ -88,9 +88,7 @@ class Newton(MixtureSolver):
         """A start on the compressed `rows`. Eagerly, the first steps run on still fewer."""
 
         def on(rows: Rows) -> Problem:
-            # Blocks of the data's own size share its compiled passes.
-            size = block_size(problem.rows, problem.width) if is_eager() else rows.size
-            return problem._replace(rows=pad(rows, size))
+            return problem._replace(rows=pad_like(rows, problem.rows, problem.width))
 
         no_steps = namespace().zeros((), int)
         if not is_eager() or rows.size <= _COARSEN_ABOVE:

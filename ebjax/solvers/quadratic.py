@@ -13,6 +13,9 @@ from .._numerics.staging import branch, is_eager, namespace, while_loop
 # damps a step and moves no optimum.
 _RIDGE = 1e-11
 _MAX_EXPANSIONS = 4
+_PANEL = 128
+# Of the negative coordinates that correlate above this, only the first to reach 0 is dropped.
+_COUPLING = (1.0, 0.3, -1.0)
 
 
 def local_peaks(values: Array) -> Array:
@@ -22,10 +25,11 @@ def local_peaks(values: Array) -> Array:
 
 
 class _State(NamedTuple):
-    point: Array  # always feasible, and no worse than the origin
-    gain: Array  # at the last optimum over a free set
+    best: Array  # the last optimum over a free set that improved on those before
+    gain: Array
+    point: Array  # feasible, on the way from `best` to the next
     free: Array
-    careful: Array
+    caution: Array  # an index into _COUPLING
     expansions: Array
 
 
@@ -35,8 +39,8 @@ def maximise(
     """Approach max over z >= 0 of slope·d − d·curvature·d / 2, where d = z − origin.
 
     Only `allowed` coordinates may be positive, and those in `guess` are tried first. All that go
-    negative are dropped together, so the cost hardly depends on how many change. That can
-    overshoot; if it does, they are dropped one at a time, which cannot.
+    negative are dropped together, so the cost hardly depends on how many change. If that
+    overshoots, they are dropped one in each neighbourhood, and then one at a time, which cannot.
     """
     xp = namespace()
     scale = xp.maximum(xp.diagonal(curvature), 1e-3) ** -0.5
@@ -46,12 +50,15 @@ def maximise(
     def drop(state: _State, target: Array, negative: Array) -> _State:
         def drop_first() -> _State:
             reach = xp.where(negative, state.point / (state.point - target + 1e-300), 1.0)
-            blocked = negative & (reach == reach.min())
-            partway = xp.maximum(state.point + reach.min() * (target - state.point), 0.0)
-            return state._replace(point=xp.where(blocked, 0.0, partway), free=state.free & ~blocked)
+            rows = negative if is_eager() else slice(None)  # The other rows do not limit a step.
+            coupled = curvature[rows] > xp.asarray(_COUPLING)[state.caution]
+            length = xp.minimum(xp.where(coupled, reach[rows, None], 1.0).min(axis=0), reach)
+            free = state.free & ~(negative & (reach == length))
+            point = xp.maximum(state.point + length * (target - state.point), 0.0) * free
+            return state._replace(point=point, free=free)
 
         return branch(
-            state.careful, drop_first, lambda: state._replace(free=state.free & ~negative)
+            state.caution > 0, drop_first, lambda: state._replace(free=state.free & ~negative)
         )
 
     def expand(state: _State, target: Array) -> _State:
@@ -59,14 +66,17 @@ def maximise(
         residual = slope - curvature @ move
         gain = move @ (slope + residual) / 2
         better = gain > state.gain
+        best = xp.where(better, target, state.best)
         entering = allowed & ~state.free & (residual > tol) & local_peaks(residual / scale)
-        finished = xp.where(better, ~entering.any(), state.careful)
-        retry = (state.point > 0) | (guess & (state.expansions == 0))
+        # One at a time is slow, and so is kept for when nothing else has made progress.
+        exhausted = state.caution + (state.gain > 0) >= len(_COUPLING) - 1
+        finished = xp.where(better, ~entering.any(), exhausted)
         return _State(
-            point=xp.where(better, target, state.point),
+            best=best,
             gain=xp.where(better, gain, state.gain),
-            free=xp.where(better, state.free | entering, retry),
-            careful=state.careful | ~better,
+            point=best,
+            free=xp.where(better, state.free | entering, (best > 0) | (guess & (state.gain == 0))),
+            caution=state.caution + ~better,
             expansions=state.expansions + xp.where(finished, _MAX_EXPANSIONS, 1),
         )
 
@@ -79,16 +89,33 @@ def maximise(
             negative.any(), lambda: drop(state, target, negative), lambda: expand(state, target)
         )
 
-    start = _State(origin, xp.zeros(()), guess, xp.asarray(False), xp.zeros((), int))
-    return while_loop(lambda state: state.expansions < _MAX_EXPANSIONS, step, start).point * scale
+    zero = xp.zeros((), int)
+    start = _State(origin, xp.zeros(()), origin, guess, zero, zero)
+    return while_loop(lambda state: state.expansions < _MAX_EXPANSIONS, step, start).best * scale
 
 
 def _solve_on(free: Array, matrix: Array, vector: Array) -> Array:
     """Solve the positive definite system on the `free` coordinates, with zeros elsewhere."""
     if is_eager():
         solution = np.zeros_like(vector)
-        solution[free] = np.linalg.solve(matrix[free][:, free], vector[free])
+        solution[free] = _eliminate(matrix[np.ix_(free, free)], vector[free])
         return solution
     masked = jnp.where(free & free[:, None], matrix, jnp.eye(len(free)))
     factor = jax.lax.linalg.cholesky(masked, symmetrize_input=False)
     return jax.scipy.linalg.cho_solve((factor, True), jnp.where(free, vector, 0.0))
+
+
+def _eliminate(matrix: np.ndarray, vector: np.ndarray) -> np.ndarray:
+    """Block elimination in place. Far-apart atoms do not interact, so most updates are skipped."""
+    panels = []
+    for start in range(0, len(vector), _PANEL):
+        own = slice(start, start + _PANEL)
+        linked = own.stop + (np.abs(matrix[own, own.stop :]) > 1e-15).any(axis=0).nonzero()[0]
+        link = matrix[own, linked]
+        solved = np.linalg.solve(matrix[own, own], np.column_stack([link, vector[own]]))
+        matrix[np.ix_(linked, linked)] -= link.T @ solved[:, :-1]
+        vector[linked] -= link.T @ solved[:, -1]
+        panels.append((own, linked, solved))
+    for own, linked, solved in reversed(panels):
+        vector[own] = solved[:, -1] - solved[:, :-1] @ vector[linked]
+    return vector
