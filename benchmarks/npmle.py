@@ -65,7 +65,8 @@ def peer(options):
             numbers_from(sys.executable, "-c", FIRST_CALL, file, n)[0] for _ in range(3)
         )
         print(
-            f"ebjax:  {warm:.3f} s warm, {cold:.2f} s in a new process ({importing:.2f} s of import), log-likelihood {fit.log_likelihood:.4f}"
+            f"ebjax:  {warm:.3f} s warm, {cold:.2f} s in a new process "
+            f"({importing:.2f} s of import), log-likelihood {fit.log_likelihood:.4f}"
         )
         if not has_mixsqp():
             print(NO_MIXSQP)
@@ -89,7 +90,10 @@ def _large_row(model, prior, n, seed):
     unit = dense_pass_seconds(model, columns, fit.prior.atoms)
     label = model if model != "normal" else f"normal, {prior}"
     atoms = np.count_nonzero(fit.prior.weights)
-    return f"| {label} | {n:.0e} | {seconds:.2f} | {unit:.2f} | {seconds / unit:.1f} | {atoms} | {fit.gap / n:.0e} | {peak:.2f} |"
+    return (
+        f"| {label} | {n:.0e} | {seconds:.2f} | {unit:.2f} | {seconds / unit:.1f} "
+        f"| {atoms} | {fit.gap / n:.0e} | {peak:.2f} |"
+    )
 
 
 def large(options):

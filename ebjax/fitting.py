@@ -6,7 +6,7 @@ from ._numerics import progress as progress_bar
 from ._numerics.precision import in_float64
 from ._numerics.pytree import Array, Record, Tree
 from .data.base import Data, check_data
-from .dist import Distribution
+from .dist import Discrete
 from .families import NPMLE, Family
 from .families.base import Estimate
 from .posterior import Posterior
@@ -25,7 +25,7 @@ class Fit(Record):
     - `steps`: the solver's EM and Newton steps.
     """
 
-    prior: Distribution
+    prior: Discrete
     log_likelihood: Array
     gap: Array
     converged: Array

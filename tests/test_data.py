@@ -121,3 +121,11 @@ def test_custom_rows_can_be_vectors():
     custom = eb.CustomData(lambda t, row, se: -0.5 * (((row - t) / se) ** 2).sum(), x, 1.0)
     expected = eb.fit(eb.NormalData(x.mean(axis=1), 0.5), family).prior.weights
     assert_allclose(eb.fit(custom, family).prior.weights, expected, atol=1e-6)
+
+
+def test_custom_flags_stay_boolean_and_constants_leave_results_in_numpy():
+    scale = jnp.array([2.0])
+    data = eb.CustomData(lambda t, flag: jnp.where(~flag, t, -t) * scale[0], [True, False])
+    result = eb.marginal_log_prob(eb.dist.PointMass(1), data)
+    assert (type(result), result.dtype) == (np.ndarray, np.float64)
+    assert_array_equal(result, [-2, 2])

@@ -158,3 +158,28 @@ def test_a_new_size_compiles_nothing(caplog):
         run(701)
         run(913)
     assert "Compiling" not in caplog.text
+
+
+def test_a_sparse_prior_under_jit_keeps_the_derivative_of_its_zero_weights():
+    _, (x, se) = simulate("normal", 10_000)
+    fit = eb.fit(eb.NormalData(x, se))
+    mean = jax.jit(lambda fit, x: fit.posterior(eb.NormalData(x, se)).mean())(fit, x)
+    assert_allclose(mean, fit.posterior(eb.NormalData(x, se)).mean(), atol=1e-5)
+
+    def mean_log_prob(weights):
+        return eb.marginal_log_prob(Discrete(fit.prior.atoms, weights), eb.NormalData(x, se)).mean()
+
+    matrix = np.exp(log_likelihoods("normal", (x, se), fit.prior.atoms))
+    expected = (1 / (matrix @ fit.prior.weights)) @ matrix / len(x)
+    assert_allclose(jax.jit(jax.grad(mean_log_prob))(fit.prior.weights), expected, rtol=1e-5)
+
+
+def test_strict_promotion_settings_of_the_caller():
+    def run(x):
+        data = eb.NormalData(x)
+        return eb.fit(data, NPMLE([-2, 0, 2, 4])).posterior(data).mean()
+
+    expected = run(X)
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        for function in run, jax.jit(run):
+            assert_allclose(function(jnp.asarray(X)), expected, rtol=1e-5)

@@ -6,8 +6,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .pytree import Array, Record, Tree
+from .staging import is_traced
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,9 @@ class Closure(Record):
         with jax.enable_x64(True):
             closed = jax.make_jaxpr(lambda *args: jnp.asarray(function(*args), float))(*examples)
         program = _Program(function, str(closed.jaxpr), closed.jaxpr)
-        super().__init__(program=program, constants=list(closed.consts))
+        # As NumPy arrays, constants have no say in whether results are JAX arrays.
+        constants = [c if is_traced(c) else np.array(c) for c in closed.consts]
+        super().__init__(program=program, constants=constants)
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -16,7 +16,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from .pytree import Array, Tree
-from .staging import is_traced, running
+from .staging import default_device, float64_scope, is_traced, running
 
 T = TypeVar("T")
 Flat = Callable[..., list[Array]]
@@ -42,8 +42,8 @@ def in_float64(function: Callable[..., T], *args: Tree, like: Tree, **static: An
 
     dtype = _float_type(arrays) if arrays else np.dtype(np.float64)
     device = min(arrays[0].devices(), key=lambda d: d.id) if arrays else None
-    with jax.core.eval_context(), jax.enable_x64(True), running(eagerly=True):
-        with jax.default_device(device or jax.config.jax_default_device), np.errstate(all="ignore"):
+    with jax.core.eval_context(), float64_scope(), running(eagerly=True):
+        with jax.default_device(device or default_device()), np.errstate(all="ignore"):
             result = function(*jax.tree.map(_widen_concrete, args), **static)
             result = jax.tree.map(lambda leaf: _narrow(leaf, dtype), result)
         return jax.device_put(result, device) if arrays else jax.tree.map(_to_numpy, result)
@@ -59,11 +59,17 @@ def _to_numpy(array: Array) -> Array:
 
 def _float_type(arrays: Sequence[Array]) -> np.dtype:
     floats = [a.dtype for a in arrays if jnp.issubdtype(a.dtype, jnp.floating)]
-    return jnp.result_type(*floats, jnp.float32) if floats else jnp.result_type(float)
+    if not floats:
+        return jnp.result_type(float)
+    return np.dtype(np.float64 if np.float64 in floats else np.float32)
+
+
+def _is_key(leaf: Array) -> bool:
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def _widen_concrete(leaf: Array) -> Array:
-    if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+    if _is_key(leaf):
         return leaf
     return np.asarray(leaf, np.float64) if on_host(leaf) else leaf.astype(jnp.float64)
 
@@ -76,8 +82,7 @@ def _narrow(leaf: Array, dtype: np.dtype) -> Array:
 
 def _would_be_narrowed(leaf: Array) -> bool:
     wide = not is_traced(leaf) and getattr(leaf, "dtype", np.dtype(float)).itemsize == 8
-    is_key = isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-    return wide and not is_key and jnp.result_type(float) == jnp.float32
+    return wide and not _is_key(leaf) and jnp.result_type(float) == jnp.float32
 
 
 def _pack(leaf: Array) -> Array:
@@ -99,8 +104,7 @@ class _Flattened:
         def widen(leaf: Array, packed: bool) -> Array:
             if packed:
                 return jax.lax.bitcast_convert_type(leaf, jnp.float64)
-            is_key = jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-            return leaf if is_key else leaf.astype(jnp.float64)
+            return leaf if _is_key(leaf) else leaf.astype(jnp.float64)
 
         args = jax.tree.unflatten(self._inputs, map(widen, leaves, self._packed))
         with running(eagerly=False):
@@ -113,19 +117,19 @@ _jitted = _cached(jax.jit)
 
 
 def _evaluate(*args: Array, function: Flat) -> list[Array]:
-    with jax.enable_x64(True):
+    with float64_scope():
         return _jitted(function)(*args)
 
 
 def _shapes(*args: Any, function: Flat) -> list[jax.core.ShapedArray]:
     specs = [jax.ShapeDtypeStruct(arg.shape, arg.dtype) for arg in args]
-    with jax.enable_x64(True):
+    with float64_scope():
         results = _jitted(function).eval_shape(*specs)
     return [jax.core.ShapedArray(result.shape, result.dtype) for result in results]
 
 
 def _lower(context: Any, *args: Any, function: Flat) -> Any:
-    with jax.enable_x64(True):
+    with float64_scope():
         return mlir.lower_fun(_evaluate, multiple_results=True)(context, *args, function=function)
 
 

@@ -31,6 +31,19 @@ def running(*, eagerly: bool) -> Iterator[None]:
         _EAGER.reset(token)
 
 
+@contextlib.contextmanager
+def float64_scope() -> Iterator[None]:
+    """The JAX settings that library code is written for, in this thread alone."""
+    rank, dtype = jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard")
+    with jax.enable_x64(True), rank, dtype:
+        yield
+
+
+def default_device() -> Any:
+    """The device or platform chosen with `jax.default_device`, or None."""
+    return jax.default_device.value
+
+
 def is_eager() -> bool:
     return _EAGER.get()
 

@@ -20,7 +20,7 @@ import numpy as np
 
 from . import progress
 from .pytree import Array, Tree
-from .staging import compiled, fetch, is_eager
+from .staging import compiled, default_device, fetch, float64_scope, is_eager
 
 
 class Rows(NamedTuple):
@@ -43,7 +43,8 @@ class _Sizes(NamedTuple):
 _LANES = min(os.cpu_count() or 1, 4)
 _CPU = _Sizes(2**19, (2**8, 2**10, 2**12, 2**14))
 _CACHED_ELEMENTS, _CACHED_ROWS = 2**15, 16
-_MANY_ROWS = 2**18
+# From this many rows, a pass repays compiling a shape of its own.
+MANY_ROWS = 2**18
 _ACCELERATOR = _Sizes(2**28, (2**12, 2**14, 2**16, 2**20, 2**23))
 
 # step(shared, carry, block) -> (carry, values for each row)
@@ -51,7 +52,7 @@ Step = Callable[[Tree, Tree, Rows], tuple[Tree, Tree]]
 
 
 def _sizes() -> _Sizes:
-    device = jax.config.jax_default_device
+    device = default_device()
     platform = getattr(device, "platform", device) or jax.default_backend()
     return _CPU if platform == "cpu" else _ACCELERATOR
 
@@ -170,8 +171,8 @@ def fold_units(
         if in_cache and _sizes() is _CPU
         else size
     )
-    if inner < size and rows.size >= _MANY_ROWS:
-        size *= 8  # Fewer dispatches now repay compiling another shape.
+    if inner < size and rows.size >= MANY_ROWS:
+        size *= 8  # Fewer dispatches from Python.
     blocks = [slice(at, min(at + size, rows.size)) for at in range(0, max(rows.size, 1), size)]
     if len(blocks) > 8:
         shared = jax.device_put(shared)
@@ -222,10 +223,10 @@ class _Output:
 
 def _side_by_side(run: Callable[[Any], Tree], jobs: list[Any]) -> list[Tree]:
     """XLA leaves cores idle on cache-sized blocks, and releases the GIL while it works."""
-    device = jax.config.jax_default_device
+    device = default_device()
 
     def in_scope(job: Any) -> Tree:
-        with jax.enable_x64(True), jax.default_device(device):
+        with float64_scope(), jax.default_device(device):
             return run(job)
 
     pool = _pool(os.getpid())

@@ -13,7 +13,7 @@ import numpy as np
 from .._numerics.arrays import Check, as_array, raise_first
 from .._numerics.precision import on_host
 from .._numerics.pytree import Array, Record
-from .._numerics.staging import is_eager, is_traced
+from .._numerics.staging import float64_scope, is_eager, is_traced
 from .._numerics.units import Rows
 
 Missing = Literal["raise", "omit"]
@@ -174,7 +174,7 @@ class Data(Record):
             raise_first([Check(bad, "covariates", "is missing or infinite")])
         rows = Rows(self.columns, np.ones(()) if self.weights is None else self.weights)
         if not all(map(on_host, jax.tree.leaves(rows))):
-            with jax.core.eval_context(), jax.enable_x64(True):
+            with jax.core.eval_context(), float64_scope():
                 if not _any_invalid(self._model(), rows, fitting=fitting):
                     return
         with np.errstate(invalid="ignore"):

@@ -17,8 +17,8 @@ class CustomData(Data):
 
     `log_likelihood` is any JAX function of one θ and one row that returns one number, -inf where
     θ is impossible. Each column has N entries along its first axis; after the first, a single
-    number serves every unit. Columns of integer or boolean type arrive as int64, so that they
-    can index, and all others as float64. The NPMLE needs an explicit grid for this model. See
+    number serves every unit. Boolean columns arrive as booleans, integer ones as int64, so that
+    they can index, and all others as float64. The NPMLE needs an explicit grid for this model. See
     `Data` for the other arguments.
     """
 
@@ -36,7 +36,7 @@ class CustomData(Data):
             raise ValueError("columns: CustomData needs at least one column of observations")
         arrays = {f"columns[{i}]": as_array(f"columns[{i}]", c) for i, c in enumerate(columns)}
         row = [
-            jax.ShapeDtypeStruct(array.shape[1:], np.int64 if _is_integer(given) else np.float64)
+            jax.ShapeDtypeStruct(array.shape[1:], _row_type(given))
             for given, array in zip(columns, arrays.values(), strict=True)
         ]
         theta = jax.ShapeDtypeStruct((), np.float64)
@@ -60,5 +60,6 @@ class CustomData(Data):
         return self.log_likelihood(theta, *row)
 
 
-def _is_integer(column: Any) -> bool:
-    return (column if isinstance(column, jax.Array) else np.asarray(column)).dtype.kind in "iub"
+def _row_type(column: Any) -> type:
+    kind = (column if isinstance(column, jax.Array) else np.asarray(column)).dtype.kind
+    return {"b": np.bool_, "i": np.int64, "u": np.int64}.get(kind, np.float64)

@@ -4,12 +4,12 @@ from typing import Any, NamedTuple
 
 from .._numerics.pytree import Array, Record, Tree
 from ..data import Data
-from ..dist import Distribution
+from ..dist import Discrete
 from ..solvers.mixture import MixtureSolver
 
 
 class Estimate(NamedTuple):
-    prior: Distribution
+    prior: Discrete
     log_likelihood: Array
     gap: Array
     converged: Array

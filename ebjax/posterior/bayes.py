@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +12,16 @@ import numpy as np
 from .._numerics.arrays import Check, raise_first
 from .._numerics.pytree import Array, Tree
 from .._numerics.special import exp
-from .._numerics.staging import fetch, is_eager, namespace, round_up
-from .._numerics.units import Rows, map_units
+from .._numerics.staging import fetch, is_eager, namespace, round_up, with_capacity
+from .._numerics.units import MANY_ROWS, Rows, map_units
 from ..data.base import FAR_LOG_KERNEL, Data, ScaledData
-from ..dist import Discrete, Distribution, PointMass
+from ..dist import Discrete, PointMass
+
+T = TypeVar("T")
+Prior = Discrete | PointMass
+
+# Under jit, trimming the prior means compiling twice, which fewer units do not repay.
+_MANY_TRACED_UNITS = 2**13
 
 
 class Unit(NamedTuple):
@@ -74,25 +81,44 @@ def update(
     )
 
 
-def as_discrete(prior: Distribution, units: int) -> Discrete:
-    """The prior with sorted atoms and, when eager, without most of those that have no mass."""
+def _sorted_discrete(prior: Prior) -> Discrete:
     xp = namespace()
     prior = fetch(prior)
     if isinstance(prior, PointMass):
         return Discrete._unchecked(prior.loc[..., None], xp.ones(1))
-    assert isinstance(prior, Discrete)
-    atoms, weights = prior.atoms, prior.weights
-    if atoms.ndim == 2:
-        order = xp.argsort(atoms, axis=1)
-        pair = xp.broadcast_arrays(atoms, weights)
-        return Discrete._unchecked(*(xp.take_along_axis(a, order, axis=1) for a in pair))
-    order = xp.argsort(atoms)
-    if is_eager() and weights.size:
-        held = (weights != 0).reshape(-1, len(atoms)).any(axis=0)[order]
-        # A large pass is worth compiling for nearly its exact width.
-        size = round_up(held.sum()) if units < 2**18 else held.sum() + -held.sum() % 4
-        order = order[np.sort(np.argsort(~held, stable=True)[:size])]
-    return Discrete._unchecked(atoms[order], weights[..., order])
+    order = xp.argsort(prior.atoms, axis=-1)
+    if order.ndim == 1:
+        return Discrete._unchecked(prior.atoms[order], prior.weights[..., order])
+    pair = xp.broadcast_arrays(prior.atoms, prior.weights)
+    return Discrete._unchecked(*(xp.take_along_axis(a, order, axis=1) for a in pair))
+
+
+@jax.custom_jvp
+def _atoms_that_matter(weights: Array) -> Array:
+    return (weights != 0).sum(dtype=float)
+
+
+@_atoms_that_matter.defjvp
+def _all_atoms_matter(primals: tuple[Array], _: tuple[Array]) -> tuple[Array, Array]:
+    """A zero weight has a derivative too."""
+    return jnp.full((), primals[0].size, float), jnp.zeros(())
+
+
+def _on_support(prior: Discrete, units: int, run: Callable[[Discrete], T]) -> T:
+    """`run` on the prior without most of the atoms that have no mass."""
+    xp, width = namespace(), prior.atoms.shape[-1]
+    if prior._per_unit() or not (is_eager() or units >= _MANY_TRACED_UNITS):
+        return run(prior)
+
+    def trimmed(size: int) -> T:
+        kept = xp.sort(xp.argsort(prior.weights == 0, stable=True)[:size])
+        return run(Discrete._unchecked(prior.atoms[kept], prior.weights[kept]))
+
+    if not is_eager():
+        return with_capacity(_atoms_that_matter(prior.weights), 96, width, trimmed)
+    held = int(np.count_nonzero(prior.weights))
+    # A large pass is worth compiling for nearly its exact width.
+    return trimmed(round_up(held, 32) if units < MANY_ROWS else held + -held % 4)
 
 
 def _faults(prior: Discrete, model: Data) -> list[Check]:
@@ -136,27 +162,26 @@ class Summaries(NamedTuple):
 
 def for_each_unit(
     summary: Summary,
-    prior: Distribution,
+    prior: Prior,
     data: Data,
     shared: Any = None,
     own: Any = None,
     width: int = 0,
 ) -> Summaries:
     """`summary` of each unit's posterior. `width` counts its intermediates beyond the atoms."""
-    prior, model, rows = as_discrete(prior, len(data)), data._model(), data._rows()
+    discrete, model, rows = _sorted_discrete(prior), data._model(), data._rows()
     if is_eager():
-        raise_first(_faults(prior, model), "atom")
-    varying = prior._per_unit()
-    common = prior._replace(**dict.fromkeys(varying))
+        raise_first(_faults(discrete, model), "atom")
+    varying = discrete._per_unit()
     every = Rows((rows, varying, own), namespace().broadcast_to(1.0, len(data)))
-    width += prior.atoms.shape[-1]
 
-    def run(*, guarded: bool) -> Summaries:
+    def run(prior: Discrete, *, guarded: bool) -> Summaries:
         kernel = _Kernel(summary, guarded, checked=is_eager())
-        return Summaries(*map_units(kernel, (model, common, shared), every, width))
+        context = model, prior._replace(**dict.fromkeys(varying)), shared
+        return Summaries(*map_units(kernel, context, every, width + prior.atoms.shape[-1]))
 
     if is_eager() and isinstance(model, ScaledData):
-        quick = run(guarded=False)
+        quick = _on_support(discrete, len(data), partial(run, guarded=False))
         if not (quick.undefined.any() or quick.far.any()):
             return quick
-    return run(guarded=True)
+    return _on_support(discrete, len(data), partial(run, guarded=True))

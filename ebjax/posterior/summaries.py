@@ -17,8 +17,8 @@ from .._numerics.pytree import Array, Record, Tree
 from .._numerics.staging import is_eager, is_traced, namespace
 from .._numerics.warning import FitWarning
 from ..data.base import Data, check_data
-from ..dist import Discrete, Distribution, PointMass
-from .bayes import Summary, Unit, for_each_unit
+from ..dist import PointMass
+from .bayes import Prior, Summary, Unit, for_each_unit
 
 
 class Posterior(Record):
@@ -29,10 +29,10 @@ class Posterior(Record):
     unit gets NaN.
     """
 
-    prior: Distribution
+    prior: Prior
     data: Data
 
-    def __init__(self, prior: Distribution, data: Data) -> None:
+    def __init__(self, prior: Prior, data: Data) -> None:
         _check_pair(prior, data)
         super().__init__(prior=prior, data=data)
 
@@ -130,7 +130,7 @@ class Posterior(Record):
         return in_float64(_summarise, *args, like=self.data, summary=summary, width=width)
 
 
-def posterior(prior: Distribution, data: Data) -> Posterior:
+def posterior(prior: Prior, data: Data) -> Posterior:
     """The lazy posterior of each unit's θ. The units need not be those that `prior` was fitted to.
 
     >>> import ebjax as eb
@@ -141,7 +141,7 @@ def posterior(prior: Distribution, data: Data) -> Posterior:
     return Posterior(prior, data)
 
 
-def marginal_log_prob(prior: Distribution, data: Data) -> Array:
+def marginal_log_prob(prior: Prior, data: Data) -> Array:
     """log ∫ p(x_i | θ) dG(θ) for each unit, with all constants and without its frequency weight.
 
     Works under `jit`, `vmap` and `grad`. An omitted or uninformative unit gets 0.
@@ -151,7 +151,7 @@ def marginal_log_prob(prior: Distribution, data: Data) -> Array:
 
 
 def _check_pair(prior: Any, data: Any) -> None:
-    if not isinstance(prior, Discrete | PointMass):
+    if not isinstance(prior, Prior):
         raise ValueError(f"prior must be from ebjax.dist or a fit, not {type(prior).__name__}")
     check_data(data)
     for name, array in prior._per_unit().items():
@@ -167,7 +167,7 @@ def _blanked(values: Tree, undefined: Array) -> Tree:
 
 
 def _summarise(
-    prior: Distribution, data: Data, shared: Tree, own: Tree, *, summary: Summary, width: int
+    prior: Prior, data: Data, shared: Tree, own: Tree, *, summary: Summary, width: int
 ) -> Tree:
     own = None if own is None else namespace().broadcast_to(own, len(data))
     values, _, undefined, far = for_each_unit(summary, prior, data, shared, own, width)
@@ -185,12 +185,12 @@ def _summarise(
     return _blanked(values, undefined)
 
 
-def _marginal(prior: Distribution, data: Data) -> Array:
+def _marginal(prior: Prior, data: Data) -> Array:
     summaries = for_each_unit(_log_marginal, prior, data)
     return _blanked(summaries.values, summaries.invalid)
 
 
-def _far(prior: Distribution, data: Data) -> Array:
+def _far(prior: Prior, data: Data) -> Array:
     return for_each_unit(_log_marginal, prior, data).far
 
 

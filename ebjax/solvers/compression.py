@@ -10,7 +10,7 @@ from .._numerics.cells import Cells, Lattice, Locate, group, moment_matched_rows
 from .._numerics.pytree import Array, Tree
 from .._numerics.special import shifted_exp
 from .._numerics.staging import bincount, fetch, is_eager, namespace
-from .._numerics.units import Rows, map_units, pad_like
+from .._numerics.units import MANY_ROWS, Rows, map_units, pad_like
 from .mixture import Problem
 
 # Problems this small are solved as they are.
@@ -63,7 +63,7 @@ def by_moments(
     # Finer cells save exact passes, which grow in cost with N while the cells do not. At this
     # step the second exact pass usually certifies the default tolerance.
     step = 0.26 * coarseness / min(max(units / 1e5, 0.03), 10.0) ** (1 / 6)
-    slots = SLOTS if units < 2**18 else _LARGE_SLOTS
+    slots = SLOTS if units < MANY_ROWS else _LARGE_SLOTS
     return moment_matched_rows(_group(problem.rows, rows, locate, model, frame, step, slots))
 
 

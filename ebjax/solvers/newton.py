@@ -16,8 +16,8 @@ from .working_set import Background, Iterate, ascend, begin
 _EM_STEPS = 5
 # Keeps the dense start measurably short of optimal, so that Newton steps replace it by exact zeros.
 _EM_FLOOR = 1e-12
-# The share of `tol` that Newton steps aim for. On all the data they converge quadratically, so going
-# well past `tol` is nearly free and settles the support. Compressed rows leave room for their error.
+# The share of `tol` that Newton steps aim for. On all the data they converge quadratically, so
+# going well past it is nearly free and settles the support. Compressed rows leave room for error.
 _DIRECT_SHARE, _COMPRESSED_SHARE = 1e-2, 0.3
 # A round cannot cut the gap by more than compression allows, so it need not aim to.
 _BEST_CONTRACTION = 1e-6
