@@ -102,6 +102,12 @@ def test_results_belong_to_the_caller():
         assert_allclose(post.mean(), np.tanh(X), atol=1e-15)
 
 
+def test_exact_observations():
+    prior = Discrete([1e-12, 1, 3], [0.2, 0.3, 0.5])
+    assert_allclose(eb.posterior(prior, eb.VarianceData([0.0], 100)).mean(), 1e-12)
+    assert_allclose(eb.posterior(prior, eb.NormalData([1.0, 3.0], 0.0)).mean(), [1, 3])
+
+
 def test_impossible_unit():
     data = eb.PoissonData([0, 3])
     assert_array_equal(eb.marginal_log_prob(PointMass(0), data), [0, -np.inf])

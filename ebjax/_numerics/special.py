@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from .pytree import Array
 
 LOG_2PI = math.log(2 * math.pi)
+_LOG_OF_ZERO = -1e200
 
 # The [5/5] Padé approximant of 2**r, whose denominator is this polynomial at -r.
 _EXP2 = [c * math.log(2) ** k for k, c in enumerate([1, 1 / 2, 1 / 9, 1 / 72, 1 / 1008, 1 / 30240])]
@@ -56,25 +57,35 @@ def shifted_exp(log_value: Array, shift: Array) -> Array:
     return exp(jnp.where(log_value >= shift, 0.0, log_value - shift))
 
 
-def safe_log(x: Array) -> Array:
-    """log(x) for x >= 0, with a zero derivative at 0."""
-    return jnp.where(x == 0, -jnp.inf, jnp.log(jnp.where(x == 0, 1.0, x)))
+def floored_log(x: Array, complement: Array | None = None) -> Array:
+    """log(x), with a huge finite number for log(0), so that a zero count can multiply it.
 
-
-def half_deviance(count: Array, excess: Array, log_ratio: Array) -> Array:
-    """mean - count - count * log(mean / count), given mean - count and that logarithm.
-
-    The terms cancel where the mean is near a large count, so a series takes over there. Callers
-    build `log_ratio` from one logarithm a row and one a column, never one for each pair.
+    Given `complement` = 1 - x to full precision, the result is accurate near x = 1 too.
     """
-    positive = count > 0
-    relative = excess * (1 / jnp.where(positive, count, 1.0))
-    near = positive & (jnp.abs(relative) < 0.01)
-    small = jnp.where(near, relative, 0.0)
-    series = excess * small * _polynomial(-small, [1 / order for order in range(2, 8)])
-    impossible = positive & (log_ratio == -jnp.inf)
-    direct = excess - count * jnp.where(positive & ~impossible, log_ratio, 0.0)
-    return jnp.where(near, series, jnp.where(impossible, jnp.inf, direct))
+    value = jnp.log(jnp.where(x == 0, 1.0, x))
+    if complement is not None:
+        near_one = complement < 0.5
+        value = jnp.where(near_one, jnp.log1p(-jnp.where(near_one, complement, 0.0)), value)
+    return jnp.where(x == 0, _LOG_OF_ZERO, value)
+
+
+def log_likelihood_ratio(direct: Array, u: Array, terms: list[tuple[Array, Array]]) -> Array:
+    """Σ count · (log(1 + slope·u) − slope·u) over (count, slope) in `terms`, with |slope| <= 1.
+
+    `direct` is that sum from `floored_log`, once for each row and column and never for each pair.
+    It cancels near u = 0 when counts are large, so a series takes over there.
+    """
+    near = jnp.abs(u) < 0.01
+    small = jnp.where(near, u, 0.0)
+    series = [-sum(c * (-slope) ** order for c, slope in terms) / order for order in range(2, 8)]
+    direct = jnp.where(direct < 1e-20 * _LOG_OF_ZERO, -jnp.inf, direct)
+    return jnp.where(near, small * small * _polynomial(small, series), direct)
+
+
+def relative_to(reference: Array, difference: Array) -> Array:
+    """difference / reference, or 1, which no series covers, where the reference is 0."""
+    positive = reference > 0
+    return difference * (positive / jnp.where(positive, reference, 1.0)) + ~positive
 
 
 def log_poisson_peak(count: Array) -> Array:

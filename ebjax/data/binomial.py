@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from .._numerics.arrays import Check, as_array
 from .._numerics.pytree import Array
-from .._numerics.special import half_deviance, log_poisson_peak, safe_log
+from .._numerics.special import floored_log, log_likelihood_ratio, log_poisson_peak, relative_to
 from .._numerics.staging import namespace
 from .base import Missing, ScaledData, count_checks
 
@@ -50,12 +50,12 @@ class BinomialData(ScaledData):
     def _log_kernel(self, theta: Array, *row: Array) -> Array:
         successes, trials = row
         failures = _failures(*row)
-        excess = theta * trials - successes
-        log_ratio = safe_log(theta) - safe_log(successes / trials)
-        log_ratio_failures = safe_log(1 - theta) - safe_log(failures / trials)
-        return -half_deviance(successes, excess, log_ratio) - half_deviance(
-            failures, (1 - theta) * trials - failures, log_ratio_failures
-        )
+        p, q = successes / trials, failures / trials
+        direct = successes * (floored_log(theta) - floored_log(p, q))
+        direct += failures * (floored_log(1 - theta, theta) - floored_log(q, p))
+        rarer = jnp.minimum(p, q)
+        terms = [(successes, relative_to(p, rarer)), (failures, -relative_to(q, rarer))]
+        return log_likelihood_ratio(direct, relative_to(rarer, theta - p), terms)
 
     def _log_peak(self, *row: Array) -> Array:
         successes, trials = row

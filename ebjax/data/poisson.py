@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from .._numerics.arrays import Check, as_array
 from .._numerics.pytree import Array
-from .._numerics.special import half_deviance, log_poisson_peak, safe_log
+from .._numerics.special import floored_log, log_likelihood_ratio, log_poisson_peak, relative_to
 from .base import Missing, ScaledData, count_checks
 
 
@@ -48,8 +48,9 @@ class PoissonData(ScaledData):
 
     def _log_kernel(self, theta: Array, *row: Array) -> Array:
         counts, exposure = row
-        log_ratio = safe_log(theta) - safe_log(counts / exposure)
-        return -half_deviance(counts, theta * exposure - counts, log_ratio)
+        excess = theta * exposure - counts
+        direct = counts * (floored_log(theta) - floored_log(counts / exposure)) - excess
+        return log_likelihood_ratio(direct, relative_to(counts, excess), [(counts, 1.0)])
 
     def _log_peak(self, *row: Array) -> Array:
         return log_poisson_peak(row[0])

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from .._numerics.arrays import Check, as_array
 from .._numerics.pytree import Array
-from .._numerics.special import half_deviance, log_poisson_peak, safe_log
+from .._numerics.special import floored_log, log_likelihood_ratio, log_poisson_peak
 from .._numerics.staging import namespace
 from .base import LEAVE_OUT, Missing, ScaledData
 
@@ -53,14 +53,14 @@ class VarianceData(ScaledData):
         # With s2 = 0 the peak is at infinity; any finite reference gives the same posterior.
         reference = jnp.where(s2 > 0, s2, 1.0)
         positive = jnp.where(theta > 0, theta, 1.0)
-        log_ratio = safe_log(reference) - safe_log(positive)
-        kernel = -0.5 * df * half_deviance(jnp.ones(()), s2 * (1 / positive) - 1, log_ratio)
-        return jnp.where(theta > 0, kernel, -jnp.inf)
+        excess = s2 * (1 / positive) - 1
+        direct = 0.5 * df * (jnp.log(reference) - jnp.log(positive) - excess)
+        return jnp.where(theta > 0, log_likelihood_ratio(direct, excess, [(df / 2, 1.0)]), -jnp.inf)
 
     def _log_peak(self, *row: Array) -> Array:
         s2, df = row
         at_zero = jnp.where(df > 2, -jnp.inf, jnp.where(df < 2, jnp.inf, 0.0))
-        scale = jnp.where(s2 > 0, -safe_log(s2), at_zero)
+        scale = jnp.where(s2 > 0, -floored_log(s2), at_zero)
         return log_poisson_peak(df / 2) + jnp.log(df / 2) + scale
 
     def _locate(self, *row: Array) -> tuple[Array, Array]:

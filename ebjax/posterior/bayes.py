@@ -150,6 +150,8 @@ class _Kernel:
             return self.summary(unit, arguments, own), invalid, invalid | unit.impossible, unit.far
 
         invalid = model._invalid(rows, fitting=False)
+        if not self.guarded:  # A row that cannot be fitted has an unbounded kernel.
+            invalid |= model._invalid(Rows(columns, usable), fitting=True)
         return jax.vmap(one)(columns, usable > 0, invalid, varying, own)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from .._numerics import progress
 from .._numerics.pytree import Array
 from .._numerics.staging import branch, is_eager, namespace, while_loop
-from .._numerics.units import Rows, pad_like
+from .._numerics.units import MANY_ROWS, Rows, pad_like
 from .em import iterate_em
 from .mixture import Compress, MixtureSolver, Problem, Solution, evaluate, unevaluated
 from .working_set import Background, Iterate, ascend, begin
@@ -113,9 +113,12 @@ class Newton(MixtureSolver):
         xp, start = namespace(), background.weights
         problem = problem._replace(needs_shift=compressed.needs_shift)
 
+        # Beside an exact pass over many rows, a few more Newton steps cost nothing.
+        contraction = _BEST_CONTRACTION if problem.rows.size < MANY_ROWS else 0.0
+
         def correct(last: _Round) -> _Round:
             gap = xp.minimum(last.solution.evaluation.gap, 1.0)
-            aim = xp.maximum(_COMPRESSED_SHARE * tol, _BEST_CONTRACTION * gap)
+            aim = xp.maximum(_COMPRESSED_SHARE * tol, contraction * gap)
             state = self._ascend(compressed, background, last.state, last.tilt, aim)
             progress.begin("exact pass", problem.rows.size)
             exact = evaluate(problem, state.weights(background))
