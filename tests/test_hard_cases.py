@@ -164,8 +164,9 @@ def test_gradients_stay_finite_beside_a_huge_weightless_row(x64):
 def test_far_new_unit():
     prior, data = eb.dist.Discrete([-1, 1], [0.5, 0.5]), eb.NormalData([1000.0, 0.0])
     post = eb.posterior(prior, data)
-    with pytest.warns(eb.FitWarning, match="outside the support"):
+    with pytest.warns(eb.FitWarning, match="outside the support") as caught:
         assert (post.mean()[0], post.sd()[0]) == (1, 0)
+    assert caught[0].filename == __file__
     assert abs(eb.marginal_log_prob(prior, data)[0] + 499002.1121) < 1e-4
     assert_array_equal(post.outside_support(), [True, False])
 

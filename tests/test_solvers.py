@@ -62,6 +62,27 @@ def test_hundreds_of_atoms():
     assert (fit.prior.weights > 0).sum() > 400
 
 
+@pytest.mark.parametrize("typical_df", [0.1, 1.0])
+def test_variances_with_very_few_degrees_of_freedom(typical_df):
+    rng = np.random.default_rng(8)
+    df = typical_df * rng.uniform(0.5, 4, 20_000)
+    columns = rng.chisquare(df) / df, df
+    assert_certified(eb.fit(eb.VarianceData(*columns)), "variance", columns)
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_all_rows_take_over_from_useless_cells(monkeypatch, traced):
+    def first_rows(problem, rows, coarseness):
+        return rows._replace(columns=rows.columns[:20], weights=500 * rows.weights[:20])
+
+    monkeypatch.setattr("ebjax.solvers.matrix.by_members", first_rows)
+    matrix = log_likelihoods("normal", simulate("normal", 10_000)[1], np.linspace(-9, 9, 37))
+    with jax.enable_x64(True):
+        result = (jax.jit(eb.mixture_weights) if traced else eb.mixture_weights)(matrix)
+    assert result.converged
+    assert certificate(matrix, result.weights)[1] < 1e-4
+
+
 def test_unsorted_grid_with_repeats():
     grid = np.random.default_rng(4).permutation(np.r_[np.linspace(-4, 5, 40), 0.0, 0.0])
     fit = eb.fit(eb.NormalData(X), NPMLE(grid))

@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 from oracle import MODELS, X, assert_certified, family_for, log_likelihoods, make_data, simulate
 
 import ebjax as eb
+from ebjax._numerics import units
 from ebjax.dist import Discrete
 from ebjax.families import NPMLE
 
@@ -19,6 +20,22 @@ def test_a_compressed_fit_under_jit(model):
     assert_certified(fit, model, columns)
     eager = eb.fit(make_data(model, *columns), family_for(model, 100))
     assert_allclose(fit.prior.atoms, eager.prior.atoms, atol=1e-9)
+
+
+@pytest.mark.parametrize("model", ["normal", "custom"])
+def test_the_path_for_data_on_an_accelerator(monkeypatch, model):
+    monkeypatch.setattr("ebjax._numerics.units._sizes", lambda: units._ACCELERATOR)
+    for module in "_numerics.precision", "data.base":
+        monkeypatch.setattr(f"ebjax.{module}.on_host", lambda a: not isinstance(a, jax.Array))
+    _, columns = simulate(model, 30_000)
+    expected = eb.fit(make_data(model, *columns), family_for(model))
+    assert_certified(expected, model, columns)
+    data = make_data(model, *map(jnp.asarray, columns))
+    mean = eb.fit(data, family_for(model)).posterior(data).mean()
+    assert mean.dtype == jnp.float32
+    assert_allclose(mean, expected.posterior(make_data(model, *columns)).mean(), atol=1e-3)
+    with pytest.raises(ValueError, match="row 3 is missing"):
+        make_data(model, jnp.asarray(columns[0]).at[3].set(jnp.nan), 1.0)
 
 
 def test_vmap_matches_eager_and_isolates_an_invalid_problem(x64):

@@ -65,8 +65,7 @@ class VarianceData(ScaledData):
 
     def _locate(self, *row: Array) -> tuple[Array, Array]:
         s2, df = row
-        # Below 2 df the likelihood's steep side is still about 1 wide in log θ.
-        return jnp.log(s2), jnp.sqrt(2 / jnp.maximum(df, 2.0))
+        return jnp.log(s2), jnp.sqrt(2 / df)
 
     def _from_scale(self, position: Array) -> Array:
         return namespace().exp(position)

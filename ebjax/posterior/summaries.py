@@ -1,7 +1,6 @@
 """The lazy posterior, and the marginal likelihood."""
 
 import numbers
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +14,7 @@ from .._numerics.closure import Closure
 from .._numerics.precision import in_float64
 from .._numerics.pytree import Array, Record, Tree
 from .._numerics.staging import is_eager, is_traced, namespace
-from .._numerics.warning import FitWarning
+from .._numerics.warning import warn
 from ..data.base import Data, check_data
 from ..dist import PointMass
 from .bayes import Prior, Summary, Unit, for_each_unit
@@ -176,11 +175,9 @@ def _summarise(
             cause = "is impossible under the prior, so it has no posterior"
             raise_first([Check(np.asarray(undefined), "data", cause)])
         if far.any():
-            warnings.warn(
+            warn(
                 f"{far.sum()} of the units, first row {far.argmax()}, lie far outside the support "
-                "of the prior; outside_support() marks them",
-                FitWarning,
-                stacklevel=5,
+                "of the prior; outside_support() marks them"
             )
     return _blanked(values, undefined)
 

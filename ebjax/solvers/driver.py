@@ -1,7 +1,6 @@
 """What every fit of mixture weights does around its solver: options, start, status, warnings."""
 
 import numbers
-import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +11,7 @@ from .._numerics.arrays import Check, as_array, raise_first
 from .._numerics.pytree import Array, Tree
 from .._numerics.staging import branch, is_eager, is_traced, namespace
 from .._numerics.units import Rows, map_units
-from .._numerics.warning import FitWarning
+from .._numerics.warning import warn
 from .mixture import Compress, MixtureSolver, Problem
 from .newton import Newton
 from .status import Status
@@ -108,7 +107,7 @@ def announce(status: Array, gap: Array) -> Array:
         return status
     named = Status(int(status))
     if named != Status.OK:
-        warnings.warn(f"{named.message} (gap {float(gap):.3g})", FitWarning, stacklevel=3)
+        warn(f"{named.message} (gap {float(gap):.3g})")
     return named
 
 

@@ -126,8 +126,9 @@ class Newton(MixtureSolver):
             # A tilt of 1 or more would make the compressed problem unbounded.
             tilt = xp.minimum(exact.gradient - state.evaluation.gradient, 0.5)
             solution = Solution(state.weights(background), exact, state.steps)
-            slow = ~(exact.gap < last.solution.evaluation.gap / 2)
-            return _Round(state, tilt, solution, (last.setbacks + 1) * slow)
+            slow = ~(exact.gap < last.best_gap / 2)
+            best_gap = xp.fmin(exact.gap, last.best_gap)
+            return _Round(state, tilt, solution, best_gap, (last.setbacks + 1) * slow)
 
         def proceed(last: _Round) -> Array:
             unfinished = (last.solution.evaluation.gap > tol) & (last.setbacks < 2)
@@ -135,7 +136,9 @@ class Newton(MixtureSolver):
 
         opening = Solution(start, unevaluated(problem), xp.full((), -1, int))
         usable = (compressed.rows.weights > 0).any() & xp.isfinite(state.evaluation.value)
-        first = _Round(state, xp.zeros_like(start), opening, xp.where(usable, 0, 2))
+        first = _Round(
+            state, xp.zeros_like(start), opening, opening.evaluation.gap, xp.where(usable, 0, 2)
+        )
         solution = while_loop(proceed, correct, first).solution
         return solution._replace(steps=xp.maximum(solution.steps, 0))
 
@@ -144,4 +147,5 @@ class _Round(NamedTuple):
     state: Iterate
     tilt: Array  # the exact gradient less the compressed one, at the last exact pass
     solution: Solution
-    setbacks: Array  # rounds in a row that failed to halve the gap
+    best_gap: Array
+    setbacks: Array  # rounds in a row that failed to halve the best gap
