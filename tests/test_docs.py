@@ -30,7 +30,7 @@ def test_docstrings():
 
 
 def test_quickstart_lowers_both_errors(capsys):
-    runpy.run_path(ROOT / "notebooks" / "quickstart.py")
+    runpy.run_path(str(ROOT / "notebooks" / "quickstart.py"))
     errors = re.findall(r"([\d.]+) before shrinkage, ([\d.]+) after", capsys.readouterr().out)
     assert len(errors) == 2
     assert all(float(after) < float(before) for before, after in errors)
