@@ -102,6 +102,12 @@ def test_results_belong_to_the_caller():
         assert_allclose(post.mean(), np.tanh(X), atol=1e-15)
 
 
+def test_atoms_without_mass_may_lie_outside_the_model():
+    prior = Discrete([-1, 2], [0, 1])
+    for data in eb.PoissonData([3]), eb.CustomData(lambda t, k: k * jnp.log(t) - t, [3]):
+        assert_allclose(eb.posterior(prior, data).mean(), 2)
+
+
 def test_exact_observations():
     prior = Discrete([1e-12, 1, 3], [0.2, 0.3, 0.5])
     assert_allclose(eb.posterior(prior, eb.VarianceData([0.0], 100)).mean(), 1e-12)

@@ -165,14 +165,24 @@ def fold_units(
         progress.advance(rows.size)
         return carry, values if keep else None
 
-    size = _block_size(rows, width)
-    inner = (
-        max(_CACHED_ROWS, 2 ** (_CACHED_ELEMENTS // width).bit_length())
-        if in_cache and _sizes() is _CPU
-        else size
-    )
+    size = inner = _block_size(rows, width)
+    if in_cache and _sizes() is _CPU:
+        inner = max(_CACHED_ROWS, 2 ** (_CACHED_ELEMENTS // width).bit_length())
     if inner < size and rows.size >= MANY_ROWS:
         size *= 8  # Fewer dispatches from Python.
+    run_block = functools.partial(_scan_chunk, step=step, block=inner, traced=False)
+    return _fold_from_host(run_block, shared, carry, rows, size, merge, keep)
+
+
+def _fold_from_host(
+    step: Step,
+    shared: Tree,
+    carry: Tree,
+    rows: Rows,
+    size: int,
+    merge: Callable[[Tree, Tree], Tree] | None,
+    keep: bool,
+) -> tuple[Tree, Tree]:
     blocks = [slice(at, min(at + size, rows.size)) for at in range(0, max(rows.size, 1), size)]
     if len(blocks) > 8:
         shared = jax.device_put(shared)
@@ -183,9 +193,7 @@ def fold_units(
         state, pending = carry, None
         for part in stretch:
             block = jax.tree.unflatten(structure, [leaf[part] for leaf in leaves])
-            state, values = _scan_chunk(
-                shared, state, pad(block, size), step=step, block=inner, traced=False
-            )
+            state, values = step(shared, state, pad(block, size))
             # Each block is awaited once the next is dispatched, so the device never waits.
             if pending is not None:
                 finish(*pending)

@@ -44,7 +44,8 @@ def _guarded_likelihood(
     kernel, offset = jax.vmap(
         lambda theta: model._log_kernel_parts(theta, hull, *row), out_axes=(0, None)
     )(prior.atoms)
-    kernel = jnp.where(informative, kernel, 0.0)
+    # The likelihood may be undefined where the prior has no mass.
+    kernel = jnp.where(informative, jnp.where(jnp.isnan(kernel) & ~held, -jnp.inf, kernel), 0.0)
     shift = jax.lax.stop_gradient(kernel.max(where=held, initial=-jnp.inf))
     # Rounding can leave a residue between huge equal numbers, which the comparison cannot.
     excess = jnp.where(

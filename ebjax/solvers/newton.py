@@ -45,9 +45,10 @@ class Newton(MixtureSolver):
         first = self._solve_corrected(problem, *self._approach(problem, rows, compress, start), tol)
         # Where the cells overflowed or stand in poorly for the data, all of it takes their place.
         restart = 0.999 * first.weights + 0.001 * start
-        restart = xp.where(xp.isfinite(first.evaluation.value), restart, start)
+        evaluated = xp.isfinite(first.evaluation.gap)
+        restart = xp.where(evaluated, restart, start)
         return branch(
-            (first.evaluation.gap <= tol) | (first.steps >= self.max_steps),
+            (first.evaluation.gap <= tol) | (evaluated & (first.steps >= self.max_steps)),
             lambda: first,
             lambda: self._solve_directly(problem, restart, first.steps, tol),
         )
