@@ -68,6 +68,7 @@ def _claim_slots(table: _Table, key: Array, slot: Array, pending: Array) -> tupl
         free = pending & (keys[slot] == _EMPTY)
         keys = keys.at[jnp.where(free, slot, size)].max(key, mode="drop")
         pending &= keys[slot] != key
+        # The stride grows, since a small fixed one could stay inside a run of taken slots.
         slot = jnp.where(pending, (slot + stride + 1237 * probes) & (size - 1), slot)
         return keys, slot, pending, fresh | (free & ~pending), probes + 1
 

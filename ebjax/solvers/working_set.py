@@ -106,6 +106,7 @@ def _newton_target(
             xp.zeros((capacity, capacity)),
             Rows((problem.rows.columns, at.density, at.shift, background.density), problem.rows[1]),
             merge=operator.add,
+            # The rows were padded for blocks of the whole grid; larger blocks would pad them again.
             width=max(capacity, min(width, 512)),
             keep=False,
         )
