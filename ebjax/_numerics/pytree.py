@@ -39,6 +39,13 @@ class Record:
     def __init__(self, **fields: Any) -> None:
         self.__dict__.update(fields)
 
+    @classmethod
+    def _unchecked(cls, *values: Any) -> Self:
+        """From every field's value, in order."""
+        record = object.__new__(cls)
+        record.__dict__.update(zip(cls._fields, values, strict=True))
+        return record
+
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError(f"{type(self).__name__} is immutable")
 

@@ -128,6 +128,10 @@ class Data(Record):
         """
         return self._log_kernel(theta, *row), jnp.zeros(())
 
+    def _estimate(self, support: tuple[Array, Array], *row: Array) -> tuple[Array, Array]:
+        """Where in `support` the likelihood is largest, and its width there, on the scale of θ."""
+        raise NotImplementedError
+
     def _unsuitable(self, theta: Array, argument: str) -> Check:
         low, high = self._domain
         cause = f"is not a finite value in [{low}, {high}], which {type(self).__name__} needs"

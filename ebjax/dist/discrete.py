@@ -1,6 +1,5 @@
 """Distributions on finitely many values."""
 
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,10 +8,12 @@ import jax.numpy as jnp
 
 from .._numerics.arrays import Check
 from .._numerics.pytree import Array
-from .base import Distribution
+from .base import Distribution, finite, weight_checks
+from .blend import Group
+from .law import Atom, Law
 
 
-class Discrete(Distribution):
+class Discrete(Distribution, Law):
     """Mass `weights[j]` at `atoms[j]`. Each has shape (M,), or (N, M) to vary by unit.
 
     Atoms may repeat and come in any order. Weights must sum to 1.
@@ -24,16 +25,18 @@ class Discrete(Distribution):
 
     def __init__(self, atoms: Any, weights: Any) -> None:
         super().__init__(atoms=atoms, weights=weights)
-        shapes = self.atoms.shape, self.weights.shape
-        if any(a != b for a, b in zip(shapes[0][::-1], shapes[1][::-1], strict=False)):
-            raise ValueError(f"atoms has shape {shapes[0]} and weights has shape {shapes[1]}")
 
     def _checks(self) -> Iterator[Check]:
-        yield Check(~(abs(self.atoms) < math.inf), "atoms", "is not finite")
-        yield Check(~(self.weights >= 0), "weights", "is negative or missing")
-        # Loose enough for float32 weights and for finite differences in one weight.
-        off = abs(self.weights.sum(axis=-1) - 1) > 1e-3
-        yield Check(off, "weights", "begins weights that do not sum to 1")
+        yield finite("atoms", self.atoms)
+        yield from weight_checks(self.weights)
+
+    def _law(self) -> "Discrete":
+        order = jnp.argsort(self.atoms)
+        return Discrete._unchecked(self.atoms[order], self.weights[order])
+
+    @property
+    def groups(self) -> tuple[Group, ...]:
+        return (Group(self.weights / self._total(), Atom._unchecked(self.atoms)),)
 
     # The methods below take weights of any total, which spares a posterior one pass to normalise.
 
@@ -48,19 +51,19 @@ class Discrete(Distribution):
 
     def _moments(self) -> tuple[Array, Array]:
         mean = self.weights @ self.atoms / self._total()
-        variance = _sum(self.weights * (self.atoms - mean) * (self.atoms - mean)) / self._total()
-        return mean, jnp.where(variance > 0, jnp.sqrt(jnp.where(variance > 0, variance, 1.0)), 0.0)
+        return mean, _sum(self.weights * (self.atoms - mean) * (self.atoms - mean)) / self._total()
 
     def _mass(self, where: Array) -> Array:
         """Each tail is summed on its own, since 1 less the other would lose a small one."""
         total = _sum(jnp.where(where, self.weights, 0.0)) / self._total()
         return jnp.where(total > 1, 1.0, total)
 
-    def _cdf(self, t: Array) -> Array:
-        return self._mass(self.atoms <= t)
+    def _tails(self, t: Array) -> tuple[Array, Array]:
+        return self._mass(self.atoms <= t), self._mass(self.atoms > t)
 
-    def _sf(self, t: Array) -> Array:
-        return self._mass(self.atoms > t)
+    def _support(self) -> tuple[Array, Array]:
+        held = self.weights > 0
+        return self.atoms.min(where=held, initial=jnp.inf), self.atoms.max(where=held, initial=-jnp.inf)
 
     def _mass_at(self, t: Array) -> Array:
         return self._mass(self.atoms == t)
@@ -96,7 +99,10 @@ class PointMass(Distribution):
         super().__init__(loc=loc)
 
     def _checks(self) -> Iterator[Check]:
-        yield Check(~(abs(self.loc) < math.inf), "loc", "is not finite")
+        yield finite("loc", self.loc)
+
+    def _law(self) -> Law:
+        return Atom._unchecked(self.loc)
 
 
 def _sum(values: Array) -> Array:

@@ -1,0 +1,87 @@
+"""The mathematics of a distribution, for one unit, in float64.
+
+Priors and posteriors are built from components. Summaries are written once against `Law`.
+"""
+
+from collections.abc import Callable
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from .._numerics.pytree import Array, Record
+from .quantile import invert_cdf
+
+
+class Law(Record):
+    """What every summary needs. Methods are differentiable twice, and never give a NaN gradient."""
+
+    def _moments(self) -> tuple[Array, Array]:
+        """The mean and the variance, infinite where they diverge."""
+        raise NotImplementedError
+
+    def _tails(self, t: Array) -> tuple[Array, Array]:
+        """P(θ <= t) and P(θ > t), each with its own relative accuracy, for any t up to ±inf."""
+        raise NotImplementedError
+
+    def _support(self) -> tuple[Array, Array]:
+        """The ends of the support. They are equal exactly when all mass is at one point."""
+        raise NotImplementedError
+
+    def _atoms(self) -> tuple[Array, Array]:
+        """Locations and masses, of shape (K,), that include every point with mass."""
+        low, high = self._support()
+        return jnp.where(low == high, low, 0.0)[None], jnp.where(low == high, 1.0, 0.0)[None]
+
+    def _mass_at(self, t: Array) -> Array:
+        locations, masses = self._atoms()
+        return jnp.minimum(jnp.where(locations == t, masses, 0.0) @ jnp.ones_like(masses), 1.0)
+
+    def _quantile(self, q: Array) -> Array:
+        return invert_cdf(self, q)
+
+    def _expect(self, function: Callable[[Array], Array]) -> Array:
+        raise NotImplementedError
+
+    def _sample(self, key: Array, n: int) -> Array:
+        return jax.vmap(self._quantile)(jax.random.uniform(key, (n,), minval=2.0**-53))
+
+
+class Component(Law):
+    """A law with scalar fields that has a density, or has collapsed to a point.
+
+    Quadrature sees it through a chart: a monotone map to θ from a coordinate u, whose mass lies
+    within a few units of 0 where the shape allows, and whose density is smooth and bounded. As the
+    component collapses, the map becomes constant and the density of u keeps a proper limit.
+    """
+
+    _chart_range: ClassVar[tuple[float, float]] = (-jnp.inf, jnp.inf)
+
+    def _from_chart(self, u: Array) -> tuple[Array, Array]:
+        """θ, and the log density of u."""
+        raise NotImplementedError
+
+    def _to_chart(self, theta: Array) -> Array:
+        """The inverse map, clipped to `_chart_range`; any value in it for a collapsed component."""
+        raise NotImplementedError
+
+
+class Atom(Component):
+    """All mass at `loc`."""
+
+    loc: Array
+
+    def _moments(self) -> tuple[Array, Array]:
+        return self.loc, jnp.zeros(())
+
+    def _tails(self, t: Array) -> tuple[Array, Array]:
+        return jnp.where(self.loc <= t, 1.0, 0.0), jnp.where(self.loc > t, 1.0, 0.0)
+
+    def _support(self) -> tuple[Array, Array]:
+        return self.loc, self.loc
+
+    def _quantile(self, q: Array) -> Array:
+        return self.loc
+
+    def _expect(self, function: Callable[[Array], Array]) -> Array:
+        return function(self.loc)
