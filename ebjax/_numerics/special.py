@@ -1,6 +1,7 @@
 """Special functions where JAX's own are slow or lose digits."""
 
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +13,12 @@ _LOG_OF_ZERO = -1e200
 
 # The [5/5] Padé approximant of 2**r, whose denominator is this polynomial at -r.
 _EXP2 = [c * math.log(2) ** k for k, c in enumerate([1, 1 / 2, 1 / 9, 1 / 72, 1 / 1008, 1 / 30240])]
+# (2·atanh(s) − 2s) / s³, in s².
+_ATANH = [2 / order for order in range(3, 21, 2)]
+_ROOT_HALF_BITS = 0x3FE6A09E667F3BCD
 
 
-def _polynomial(x: Array, coefficients: list[float]) -> Array:
+def polynomial(x: Array, coefficients: Sequence[Array]) -> Array:
     """Horner's rule, lowest order first."""
     total: Array = coefficients[-1]
     for coefficient in reversed(coefficients[:-1]):
@@ -28,7 +32,7 @@ def _exp_on_cpu(x: Array) -> Array:
     # Adding 2**52 leaves the biased power in the low bits; shifted into place, -1023 gives 0.
     bits = jax.lax.bitcast_convert_type(power + (2.0**52 + 1023), jnp.int64) << 52
     rest = exponent - power
-    even, odd = _polynomial(rest * rest, _EXP2[::2]), rest * _polynomial(rest * rest, _EXP2[1::2])
+    even, odd = polynomial(rest * rest, _EXP2[::2]), rest * polynomial(rest * rest, _EXP2[1::2])
     # XLA does not repeat a division, so ending on one keeps it from recomputing this for each use.
     return (even + odd) * jax.lax.bitcast_convert_type(bits, jnp.float64) / (even - odd)
 
@@ -46,6 +50,44 @@ def exp(x: Array) -> Array:
 def _exp_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     value = exp(*primals)
     return value, value * tangents[0]
+
+
+def _log_on_cpu(x: Array, excess: Array | None = None) -> Array:
+    """log(x) from x = 2**power · (1 + rest). `excess` is x − 1, if that is known better than x."""
+    # The offset makes the exponent field step at √2, and so centres `rest` on 0.
+    bits = jax.lax.bitcast_convert_type(x, jnp.uint64) + ((1023 << 52) - _ROOT_HALF_BITS)
+    power = jax.lax.bitcast_convert_type(bits >> 52 | 1075 << 52, jnp.float64) - (2.0**52 + 1023)
+    rest = jax.lax.bitcast_convert_type((bits & (2**52 - 1)) + _ROOT_HALF_BITS, jnp.float64) - 1
+    if excess is not None:
+        rest = jnp.where(power == 0, excess, rest)
+    s = rest / (2 + rest)
+    value = power * math.log(2) + (rest - s * (rest - s * s * polynomial(s * s, _ATANH)))
+    # The division gives the infinities and NaN, and like that of `exp` prevents recomputation.
+    limit = jnp.where(x >= 0, 0.0, jnp.nan)
+    return jnp.where(x == 0, -1.0, value) / jnp.where((x > 0) & (x < jnp.inf), 1.0, limit)
+
+
+@jax.custom_jvp
+def log(x: Array) -> Array:
+    """Float64 `log` to 2 ulp, in a form that vectorises."""
+    return jax.lax.platform_dependent(jnp.asarray(x, float), cpu=_log_on_cpu, default=jnp.log)
+
+
+@log.defjvp
+def _log_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return log(*primals), tangents[0] / primals[0]
+
+
+@jax.custom_jvp
+def log1p(x: Array) -> Array:
+    """Float64 `log1p` to 3 ulp, in a form that vectorises."""
+    x = jnp.asarray(x, float)
+    return jax.lax.platform_dependent(x, cpu=lambda x: _log_on_cpu(1 + x, x), default=jnp.log1p)
+
+
+@log1p.defjvp
+def _log1p_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return log1p(*primals), tangents[0] / (1 + primals[0])
 
 
 def shifted_exp(log_value: Array, shift: Array) -> Array:
@@ -79,7 +121,7 @@ def log_likelihood_ratio(direct: Array, u: Array, terms: list[tuple[Array, Array
     small = jnp.where(near, u, 0.0)
     series = [-sum(c * (-slope) ** order for c, slope in terms) / order for order in range(2, 8)]
     direct = jnp.where(direct < 1e-20 * _LOG_OF_ZERO, -jnp.inf, direct)
-    return jnp.where(near, small * small * _polynomial(small, series), direct)
+    return jnp.where(near, small * small * polynomial(small, series), direct)
 
 
 def relative_to(reference: Array, difference: Array) -> Array:
@@ -92,6 +134,6 @@ def log_poisson_peak(count: Array) -> Array:
     """count * log(count) - count - log(count!): the log probability of a count at its own mean."""
     large = count >= 15
     big, small = jnp.where(large, count, 15.0), jnp.where(large, 1.0, count)
-    stirling = _polynomial(big**-2, [1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188]) / big
+    stirling = polynomial(big**-2, [1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188]) / big
     direct = small * jnp.log(jnp.where(small > 0, small, 1.0)) - small - jax.lax.lgamma(small + 1)
     return jnp.where(large, -0.5 * (LOG_2PI + jnp.log(big)) - stirling, direct)
