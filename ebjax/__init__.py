@@ -2,7 +2,8 @@
 
 from . import dist, families, solvers
 from ._numerics.warning import FitWarning
-from .data import BinomialData, CustomData, Data, NormalData, PoissonData, VarianceData
+from .classical import james_stein, moderated_t, moderated_variance, robbins, tweedie
+from .data import BinomialData, CustomData, Data, NormalData, PoissonData, StudentData, VarianceData
 from .fitting import Fit, fit
 from .posterior import Posterior, marginal_log_prob, posterior
 from .solvers.matrix import MixtureFit, mixture_weights
@@ -19,12 +20,18 @@ __all__ = [
     "PoissonData",
     "Posterior",
     "Status",
+    "StudentData",
     "VarianceData",
     "dist",
     "families",
     "fit",
+    "james_stein",
     "marginal_log_prob",
     "mixture_weights",
+    "moderated_t",
+    "moderated_variance",
     "posterior",
+    "robbins",
     "solvers",
+    "tweedie",
 ]

@@ -6,31 +6,43 @@ from ._numerics import progress as progress_bar
 from ._numerics.precision import in_float64
 from ._numerics.pytree import Array, Record, Tree
 from .data.base import Data, check_data
-from .dist import Discrete
+from .dist import Distribution
 from .families import NPMLE, Family
-from .families.base import Estimate
+from .families.base import Estimate, Flags
 from .posterior import Posterior
-from .solvers.driver import announce, checked_options, not_differentiable
-from .solvers.mixture import MixtureSolver
+from .solvers.base import Solver, announce, checked_solver, checked_tol
+from .solvers.driver import not_differentiable
 
 
 class Fit(Record):
     """An estimated prior with its diagnostics.
 
-    - `log_likelihood`: the weighted sum of log marginal densities, with all constants.
-    - `gap`: the most that any other weights on the same grid could add to it, computed on all the
-      data in float64.
+    - `parameters`: the family's parameters by name, estimated or fixed.
+    - `log_likelihood`: the weighted sum of log marginal densities, with all constants and without
+      any penalty.
+    - `gap`: for mixture weights, the most that any other weights on the same components could add
+      to the objective; otherwise, what a Newton step predicts. Computed on all the data in float64.
     - `converged`: whether `gap <= tol * N`, where N is the total weight of the fitted units.
     - `status`: a `Status`, or its integer after a transformation. Anything but 0 needs attention.
-    - `steps`: the solver's EM and Newton steps.
+    - `steps`: the solver's steps.
+    - `boundary`: the estimated parameters that lie exactly on an end of their range.
+    - `unidentified`: those that the likelihood does not depend on, whose values mean nothing.
     """
 
-    prior: Discrete
+    prior: Distribution
+    parameters: dict[str, Array]
     log_likelihood: Array
     gap: Array
     converged: Array
     status: Array
     steps: Array
+    boundary: Flags
+    unidentified: Flags
+
+    def _shown(self) -> dict[str, Any]:
+        optional = "parameters", "boundary", "unidentified"
+        fields = super()._shown().items()
+        return {name: value for name, value in fields if name not in optional or repr(value) not in ("{}", "()")}
 
     def posterior(self, data: Data) -> Posterior:
         """The posterior of fitted or new units: `ebjax.posterior(self.prior, data)`."""
@@ -38,7 +50,7 @@ class Fit(Record):
 
 
 def _estimate(
-    family: Family, data: Data, init: Tree, tol: Array, *, solver: MixtureSolver
+    family: Family, data: Data, init: Tree, tol: Array, *, solver: Solver
 ) -> Estimate:
     family, data, init = not_differentiable((family, data, init))
     return family._fit(data, init, tol, solver=solver)
@@ -49,7 +61,7 @@ def fit(
     family: Family = NPMLE(),  # noqa: B008 (immutable)
     *,
     init: Any = None,
-    solver: MixtureSolver | None = None,
+    solver: Solver | None = None,
     tol: float = 1e-8,
     progress: bool | None = None,
 ) -> Fit:
@@ -58,8 +70,9 @@ def fit(
     Args:
         data: The units, with their sampling model.
         family: The priors to search.
-        init: Where to start: one weight for each grid point, an earlier `Fit`, or its prior.
-        solver: `solvers.Newton()`, the default, or `solvers.EM()`.
+        init: Where to start: an earlier `Fit`, its prior, or for a mixture one weight a component.
+        solver: For mixture weights, `solvers.Newton()` (the default) or `solvers.EM()`; for other
+            families, `solvers.Gradient(optimizer)` (the default, with L-BFGS) or `Newton()`.
         tol: The gap in log-likelihood, for each unit, at which to stop.
         progress: Whether to show a progress bar. By default a long eager fit on a terminal does.
 
@@ -77,7 +90,7 @@ def fit(
         raise ValueError(f"family must be like families.NPMLE(), not {family!r}")
     if not len(data):
         raise ValueError("data has no observations to fit")
-    solver, tolerance = checked_options(solver, tol)
+    solver, tolerance = checked_solver(solver, family._solvers, type(family).__name__), checked_tol(tol)
     start = family._initial(init.prior if isinstance(init, Fit) else init)
     with progress_bar.shown(progress):
         estimate = in_float64(_estimate, family, data, start, tolerance, like=data, solver=solver)

@@ -10,21 +10,31 @@ from numpy.testing import assert_allclose
 from oracle import make_data
 
 import ebjax as eb
+from ebjax import dist, families
 
 REFERENCE = Path(__file__).parents[2] / "shared" / "reference"
 
 
-def answers(pattern):
-    return pytest.mark.parametrize(
-        "path",
-        sorted(REFERENCE.glob(f"answers/{pattern}.json")),
-        ids=lambda p: getattr(p, "stem", ""),
-    )
+def paths(pattern):
+    return sorted(REFERENCE.glob(f"answers/{pattern}.json"))
+
+
+def stem(path):
+    return getattr(path, "stem", "")
+
+
+def answers(pattern, wanted=bool):
+    chosen = [path for path in paths(pattern) if wanted(json.loads(path.read_text()))]
+    return pytest.mark.parametrize("path", chosen, ids=stem)
+
+
+def table_of(answer):
+    return pd.read_csv(REFERENCE / "data" / f"{answer['dataset']}.csv")
 
 
 def load(path):
     answer = json.loads(path.read_text())
-    table = pd.read_csv(REFERENCE / "data" / f"{answer['dataset']}.csv")
+    table = table_of(answer)
     roles = dict(answer["likelihood"])
     model = roles.pop("family").replace("scaled_chi2", "variance")
     weights = table[roles.pop("weight")] if "weight" in roles else None
@@ -45,12 +55,121 @@ def test_default_grid_nears_free_atoms(path):
     assert -1e-4 < answer["loglik"] - eb.fit(data).log_likelihood < 0.1
 
 
-@answers("*npmle_grid")
+def stored_prior(answer, data):
+    prior = answer["prior"]
+    get = {name: np.asarray(value) for name, value in prior.items()}.get
+    spike = lambda slab: dist.Mixture(  # noqa: E731
+        [get("pi0"), 1 - get("pi0")], [dist.PointMass(get("mode")), slab]
+    )
+    by_unit = data.se[:, None] if "scaled_by" in prior else 1
+    return {
+        "discrete": lambda: dist.Discrete(get("grid"), get("weights")),
+        "normal": lambda: dist.Normal(get("mean"), get("sd")),
+        "gamma": lambda: dist.Gamma(get("shape"), get("rate")),
+        "beta": lambda: dist.Beta(get("a"), get("b")),
+        "scaled_inv_chi2": lambda: dist.ScaledInvChi2(get("df"), get("scale")),
+        "point_normal": lambda: spike(dist.Normal(get("mode"), get("sd"))),
+        "point_laplace": lambda: spike(dist.Laplace(get("mode"), get("scale"))),
+        "normal_mixture": lambda: dist.Mixture(
+            get("weights"), dist.Normal(get("means") * by_unit, get("sds") * by_unit)
+        ),
+        "uniform_mixture": lambda: dist.Mixture(
+            get("weights"), dist.Uniform(get("lower"), get("upper"))
+        ),
+    }[prior["family"]]()
+
+
+def assert_posterior(post, answer, atol):
+    for name in {"mean", "sd", "lfsr", "lfdr"} & answer["posterior"].keys():
+        found = getattr(post, name)()[answer["index"]]
+        assert_allclose(found, answer["posterior"][name], atol=atol, err_msg=name)
+
+
+@answers("*", lambda answer: answer["prior"] and "covariates" not in answer["prior"])
 def test_posterior_under_the_stored_prior(path):
     answer, data = load(path)
-    prior = eb.dist.Discrete(answer["prior"]["grid"], answer["prior"]["weights"])
+    prior = stored_prior(answer, data)
     counts = 1 if data.weights is None else data.weights
     assert abs(np.sum(counts * eb.marginal_log_prob(prior, data)) - answer["loglik"]) < 1e-6
-    post = eb.posterior(prior, data)
-    assert_allclose(post.mean()[answer["index"]], answer["posterior"]["mean"], atol=1e-6)
-    assert_allclose(post.sd()[answer["index"]], answer["posterior"]["sd"], atol=1e-6)
+    assert_posterior(eb.posterior(prior, data), answer, 1e-6)
+
+
+FAMILIES = {
+    "normal": lambda _: families.Normal(),
+    "normal_reml": lambda _: families.Normal(reml=True),
+    "gamma": lambda _: families.Gamma(),
+    "beta": lambda _: families.Beta(),
+    "point_normal": lambda loc: families.PointNormal(loc=loc),
+    "point_laplace": lambda loc: families.PointLaplace(loc=loc),
+    "ash_normal_unpenalized": lambda loc: families.ScaleMixture(loc=loc),
+    "normal_scale_mixture": lambda loc: families.ScaleMixture(loc=loc),
+    "unimodal_unpenalized": lambda loc: families.Unimodal(loc=loc),
+}
+
+
+@pytest.mark.parametrize("path", [p for name in FAMILIES for p in paths(f"*.{name}")], ids=stem)
+def test_fits_reach_the_stored_likelihood(path):
+    answer, data = load(path)
+    fit = eb.fit(data, FAMILIES[path.stem.split(".")[1]](None if answer.get("mode_estimated") else 0))
+    assert fit.converged
+    assert fit.log_likelihood > answer["loglik"] - 1e-4
+    if "mixture" not in answer["prior"]["family"]:
+        assert fit.log_likelihood < answer["loglik"] + 1e-4
+        assert_posterior(fit.posterior(data), answer, 1e-4)
+
+
+@answers("*", lambda answer: "null_weight" in answer)
+def test_penalised_adaptive_shrinkage(path):
+    answer, data = load(path)
+    prior = answer["prior"]
+    if prior["family"] == "normal_mixture":
+        family = families.ScaleMixture(loc=0, scales=prior["sds"], null_weight=10)
+    else:
+        family = families.Unimodal(loc=prior["lower"][0], null_weight=10)
+    fit = eb.fit(data, family)
+    assert len(fit.prior.weights) == len(prior["weights"])
+    assert abs(fit.log_likelihood - answer["loglik"]) < 1e-4
+    assert abs(fit.parameters["pi0"] - prior["weights"][0]) < 1e-4
+    assert_posterior(fit.posterior(data), answer, 1e-4)
+    if answer.get("mode_estimated"):
+        free = eb.fit(data, families.Unimodal(loc=None, null_weight=10))
+        objectives = [f.log_likelihood + 9 * np.log(f.parameters["pi0"]) for f in (free, fit)]
+        assert objectives[0] > objectives[1] - 1e-4
+
+
+@answers("*.g_model")
+def test_g_model(path):
+    answer, data = load(path)
+    spike = 0 if len(answer["extra"]["alpha"]) == 6 else None
+    fit = eb.fit(data, families.LogSpline(answer["prior"]["grid"], spike=spike))
+    assert_allclose(fit.parameters["alpha"], answer["extra"]["alpha"], atol=1e-4)
+    assert_allclose(fit.prior.weights, answer["prior"]["weights"], atol=1e-6)
+    assert abs(fit.log_likelihood - answer["loglik"]) < 1e-4
+
+
+@answers("*.james_stein")
+def test_james_stein(path):
+    answer, data = load(path)
+    found = eb.james_stein(data.x, data.se, loc=None)[answer["index"]]
+    assert_allclose(found, answer["posterior"]["mean"], atol=1e-9)
+
+
+@answers("*.robbins")
+def test_robbins(path):
+    answer, data = load(path)
+    found = eb.robbins(data.counts, data.weights)[answer["index"]]
+    assert_allclose(found, answer["posterior"]["mean"], atol=1e-9)
+
+
+@answers("*.squeeze_var")
+def test_moderated_variances_and_t(path):
+    answer, data = load(path)
+    prior, rows, stored = stored_prior(answer, data), answer["index"], answer["posterior"]
+    assert_allclose(eb.moderated_variance(data, prior)[rows], stored["var_post"], rtol=1e-8)
+    effects = table_of(answer)["diff"]
+    test = eb.moderated_t(effects, data, prior, unscaled_se=np.sqrt(1 / 6 + 1 / 7))
+    assert_allclose(test.t[rows], stored["moderated_t"], rtol=1e-8)
+    assert_allclose(test.p_value[rows], stored["p_value"], rtol=1e-7)
+    best, fit = answer["extra"]["ml_fit_by_scipy"], eb.fit(data, families.ScaledInvChi2())
+    assert abs(fit.log_likelihood - best["loglik"]) < 1e-6
+    assert_allclose([fit.prior.df, fit.prior.scale], [best["df"], best["scale"]], rtol=1e-5)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .pytree import Array
+from .staging import is_eager
 
 
 class Check(NamedTuple):
@@ -26,6 +27,15 @@ def raise_first(checks: Iterable[Check], position: str = "row") -> None:
         index, check = min(found, key=lambda pair: pair[0][0])
         where = f"row {index[0]}, column {index[1]}" if len(index) > 1 else f"{position} {index[0]}"
         raise ValueError(f"{check.argument}: {where} {check.cause}")
+
+
+def passes(checks: Iterable[Check], position: str = "entry") -> Array:
+    """Whether nothing fails. When running eagerly, a failure raises."""
+    checks = list(checks)
+    if is_eager():
+        raise_first(checks, position)
+        return np.True_
+    return ~jnp.any(jnp.asarray([False, *(jnp.any(check.failed) for check in checks)]))
 
 
 def as_array(name: str, values: Any, *, boolean: bool = True, copy: bool = True) -> Array:
@@ -48,6 +58,13 @@ def as_array(name: str, values: Any, *, boolean: bool = True, copy: bool = True)
         array = np.reshape(numbers, array.shape)
     array = np.array(array, np.float64, copy=copy or None).view()
     array.flags.writeable = False
+    return array
+
+
+def as_number(name: str, value: Any) -> Array:
+    array = as_array(name, value, boolean=False)
+    if array.ndim:
+        raise ValueError(f"{name} has shape {array.shape}; it needs one number")
     return array
 
 

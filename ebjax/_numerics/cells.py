@@ -21,8 +21,9 @@ _MAX_PROBES = 48
 # Round numbers in the data stay off cell edges, where rounding would decide their cell.
 PHASE = 0.3819660112501051
 
-# locate(shared, block) -> (the block with unusable rows weightless, positions, widths)
-Locate = Callable[[Tree, Rows], tuple[Rows, Array, Array]]
+# locate(shared, block) -> (the block with unusable rows weightless, positions, widths, kinds)
+# Kinds are whole numbers below 256, and units of different kinds never share a cell.
+Locate = Callable[[Tree, Rows], tuple[Rows, Array, Array, Array]]
 
 
 class Lattice(NamedTuple):
@@ -86,12 +87,12 @@ class _Insert:
 
     def __call__(self, shared: Tree, table: _Table, block: Rows) -> tuple[_Table, None]:
         context, lattice = shared
-        (columns, weights), position, width = self.locate(context, block)
+        (columns, weights), position, width, kind = self.locate(context, block)
         size = table.keys.shape[0]
         width = jnp.maximum(width, 2.0**-49 * jnp.abs(position))  # A cell spans several floats.
         level = jnp.floor(jnp.log2(width / lattice.unit) * lattice.levels_per_octave + 0.5)
         index = jnp.floor((position - lattice.origin) / lattice.spacing(level) + PHASE)
-        whole_level = level.astype(jnp.int64)
+        whole_level = (level + 4099 * kind).astype(jnp.int64)
         key = jax.lax.bitcast_convert_type(index + 0.5, jnp.int64) + whole_level
         # Neighbours in one level take neighbouring slots, and so never collide.
         slot = (index.astype(jnp.int64) + whole_level * (int(size * PHASE) | 1)) & (size - 1)
@@ -115,8 +116,12 @@ def group(
     rows: Rows,
     lattice: Lattice,
     slots: int,
+    max_slots: int,
 ) -> Cells:
-    """Group `rows` in one pass. More than `slots / 2` cells (a power of two) is an overflow."""
+    """Group `rows` in one pass. More than `slots / 2` cells (a power of two) is an overflow.
+
+    Eagerly, a table that overflows is tried again at eight times the size, up to `max_slots`.
+    """
     xp = namespace()
     table = _Table(
         keys=xp.full(slots, _EMPTY),
@@ -128,6 +133,9 @@ def group(
     insert = _Insert(locate)
     table, _ = fold_units(insert, (shared, lattice), table, rows, keep=False)
     occupied = table.keys != _EMPTY
+    overflowed = table.overflowed | (occupied.sum() > slots // 2)
+    if is_eager() and overflowed and slots < max_slots:
+        return group(locate, shared, rows, lattice, 8 * slots, max_slots)
     kept = nonzero(occupied, slots // 2)
     real = xp.arange(len(kept)) < occupied.sum()
     level, index = table.places[kept].T
@@ -140,7 +148,7 @@ def group(
         weight=sums[:, 0],
         member=jax.tree.map(lambda a: a[kept], table.member),
         moments=sums[:, 1:],
-        overflowed=table.overflowed | (occupied.sum() > slots // 2),
+        overflowed=overflowed,
     )
 
 
@@ -150,7 +158,7 @@ def nonzero(mask: Array, capacity: int) -> Array:
 
 
 def moment_matched_rows(cells: Cells) -> Rows:
-    """Up to four rows a cell, with its total weight and its two columns' means and covariance."""
+    """Up to four rows a cell, with its total weight and its first two columns' means and covariance."""
     xp = namespace()
     a, b, aa, ab, bb = (cells.moments / xp.where(cells.weight > 0, cells.weight, 1.0)[:, None]).T
 
@@ -165,7 +173,9 @@ def moment_matched_rows(cells: Cells) -> Rows:
     share = xp.where(sd_b > 0, 0.5, u > 0) * xp.where(sd_a > 0, 0.5, v > 0)
     first = cells.member[0] + a + slope * u + sd_a * v
     second = cells.member[1] + b + sd_b * u
-    rows = jax.tree.map(lambda array: array.T.ravel(), Rows((first, second), share * cells.weight))
+    others = (xp.broadcast_to(column, first.shape) for column in cells.member[2:])
+    rows = Rows((first, second, *others), share * cells.weight)
+    rows = jax.tree.map(lambda array: array.T.ravel(), rows)
     kept = nonzero(rows.weights > 0, rows.size)
     columns, weights = jax.tree.map(lambda array: array[kept], rows)
     return Rows(columns, weights * (xp.arange(len(kept)) < (rows.weights > 0).sum()))

@@ -66,6 +66,8 @@ class Record:
 
 
 def _describe(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{key!r}: {_describe(entry)}' for key, entry in value.items())}}}"
     if isinstance(value, jax.core.Tracer):
         return f"<traced {value.dtype}{list(value.shape)}>"
     if not isinstance(value, np.ndarray | np.generic | jax.Array):

@@ -5,6 +5,7 @@ from .binomial import BinomialData
 from .custom import CustomData
 from .normal import NormalData
 from .poisson import PoissonData
+from .student import StudentData
 from .variance import VarianceData
 
-__all__ = ["BinomialData", "CustomData", "Data", "NormalData", "PoissonData", "VarianceData"]
+__all__ = ["BinomialData", "CustomData", "Data", "NormalData", "PoissonData", "StudentData", "VarianceData"]

@@ -128,9 +128,9 @@ class Data(Record):
         """
         return self._log_kernel(theta, *row), jnp.zeros(())
 
-    def _estimate(self, support: tuple[Array, Array], *row: Array) -> tuple[Array, Array]:
-        """Where in `support` the likelihood is largest, and its width there, on the scale of θ."""
-        raise NotImplementedError
+    def _outside_domain(self, name: str) -> str:
+        low, high = self._domain
+        return f"the support of {name} goes outside [{low}, {high}], which {type(self).__name__} needs"
 
     def _unsuitable(self, theta: Array, argument: str) -> Check:
         low, high = self._domain
@@ -203,7 +203,7 @@ class Data(Record):
 
 
 class ScaledData(Data):
-    """A two-column model with a scale for θ on which its likelihood has a near constant width."""
+    """A model with a scale for θ on which its likelihood has a near constant width."""
 
     def _locate(self, *row: Array) -> tuple[Array, Array]:
         """The unit's own estimate of θ and its standard error, on that scale."""
@@ -211,6 +211,14 @@ class ScaledData(Data):
 
     def _from_scale(self, position: Array) -> Array:
         raise NotImplementedError
+
+    def _kind(self, *row: Array) -> Array:
+        """A whole number below 256 that sets apart rows which differ in a third column."""
+        return 0
+
+    def _slope(self, theta: Array) -> Array:
+        """The derivative of θ by its position on that scale."""
+        return 1.0
 
 
 def check_data(data: Any) -> None:

@@ -69,6 +69,9 @@ class BinomialData(ScaledData):
     def _from_scale(self, position: Array) -> Array:
         return namespace().sin(position / 2) ** 2
 
+    def _slope(self, theta: Array) -> Array:
+        return (theta * (1 - theta)) ** 0.5
+
 
 def _failures(successes: Array, trials: Array) -> Array:
     # Cell averages of rows without failures may leave a rounding residue.

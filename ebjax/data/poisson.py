@@ -61,3 +61,6 @@ class PoissonData(ScaledData):
 
     def _from_scale(self, position: Array) -> Array:
         return (position / 2) ** 2
+
+    def _slope(self, theta: Array) -> Array:
+        return theta**0.5

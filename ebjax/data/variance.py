@@ -69,3 +69,6 @@ class VarianceData(ScaledData):
 
     def _from_scale(self, position: Array) -> Array:
         return namespace().exp(position)
+
+    def _slope(self, theta: Array) -> Array:
+        return theta

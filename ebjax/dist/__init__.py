@@ -1,6 +1,25 @@
 """Distributions of θ: known priors and fitted ones."""
 
 from .base import Distribution
+from .beta import Beta
 from .discrete import Discrete, PointMass
+from .exponential import Exponential, Laplace
+from .gamma import Gamma
+from .inverse_chi2 import ScaledInvChi2
+from .mixture import Mixture
+from .normal import Normal
+from .uniform import Uniform
 
-__all__ = ["Discrete", "Distribution", "PointMass"]
+__all__ = [
+    "Beta",
+    "Discrete",
+    "Distribution",
+    "Exponential",
+    "Gamma",
+    "Laplace",
+    "Mixture",
+    "Normal",
+    "PointMass",
+    "ScaledInvChi2",
+    "Uniform",
+]

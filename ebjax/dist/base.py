@@ -96,10 +96,6 @@ class Distribution(Record):
             raise ValueError(f"{' and '.join(sizes)}, for different numbers of units")
         return next(iter(sizes.values()), None)
 
-    def _per_unit(self) -> dict[str, Array]:
-        parameters = {name: getattr(self, name) for name in self._fields}
-        return {name: array for name, array in parameters.items() if array.ndim > self._rank}
-
     def _split(self) -> tuple["Distribution", list[Array | None]]:
         """The distribution with None for what varies by unit, and those leaves for `_joined`."""
         leaves, structure = jax.tree.flatten(self)

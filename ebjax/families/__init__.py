@@ -1,6 +1,25 @@
 """Families of priors: what `fit` searches."""
 
 from .base import Family
-from .npmle import NPMLE
+from .conjugate import Beta, Gamma, ScaledInvChi2
+from .log_spline import LogSpline
+from .normal import Normal
+from .npmle import NPMLE, SmoothNPMLE
+from .spike import PointExponential, PointLaplace, PointNormal
+from .unimodal import ScaleMixture, Unimodal
 
-__all__ = ["NPMLE", "Family"]
+__all__ = [
+    "NPMLE",
+    "Beta",
+    "Family",
+    "Gamma",
+    "LogSpline",
+    "Normal",
+    "PointExponential",
+    "PointLaplace",
+    "PointNormal",
+    "ScaleMixture",
+    "ScaledInvChi2",
+    "SmoothNPMLE",
+    "Unimodal",
+]

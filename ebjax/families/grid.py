@@ -9,22 +9,90 @@ Boxes are dyadic fractions of the data's range and counts are rounded, so the gr
 shift or scaling of the data, and otherwise depends on it only through the two extreme units.
 """
 
-from typing import NamedTuple
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
 
 from .._numerics import progress
+from .._numerics.arrays import as_array
 from .._numerics.cells import PHASE, Lattice, group
-from .._numerics.pytree import Array
-from .._numerics.staging import is_eager, namespace, round_up, scatter_max
+from .._numerics.pytree import Array, Record
+from .._numerics.staging import bincount, fetch, is_eager, namespace, round_up, scatter_max
 from .._numerics.units import Rows
-from ..data.base import ScaledData
+from ..data.base import Data, ScaledData
 from ..solvers.compression import SLOTS
+from .pilot import pilot, stand_ins
 from .survey import Survey, locate
 
-DEFAULT_SIZE = 300
+DEFAULT_SIZE, _EVEN_SIZE = 300, 128
 MAX_SIZE = 8192
 # Points for each box below which shrinkage can do more harm than good.
 _COARSEST = 0.7
 _MAX_DOUBLINGS = 3
+
+
+class OnGrid(Record):
+    """A family with a `grid`: an array of θ, a number of points, or None."""
+
+    _static: ClassVar[tuple[str, ...]] = ("size",)
+    atoms: Array | None
+    size: int | None
+
+    def __init__(self, grid: Any = None, **others: Any) -> None:
+        atoms, size = None, None
+        if isinstance(grid, numbers.Integral) and not isinstance(grid, bool):
+            size = int(grid)
+        elif grid is not None:
+            atoms = as_array("grid", grid, boolean=False)
+            if atoms.ndim != 1:
+                raise ValueError(f"grid has shape {atoms.shape}; it needs (M,), a size or None")
+        points = size if atoms is None else len(atoms)
+        if points is not None and not 1 <= points <= MAX_SIZE:
+            raise ValueError(f"grid has {points} points; it needs from 1 to the limit, {MAX_SIZE}")
+        super().__init__(atoms=atoms, size=size, **others)
+
+    @property
+    def grid(self) -> Array | int | None:
+        return self.size if self.atoms is None else self.atoms
+
+    def _shown(self) -> dict[str, Any]:
+        others = {name: getattr(self, name) for name in self._fields}
+        return {"grid": self.grid} | {n: v for n, v in others.items() if n not in OnGrid._fields}
+
+    def _grid(
+        self, place: Callable[..., tuple[Array, Array]], model: Data, rows: Rows, seen: Survey
+    ) -> tuple[Array, Array]:
+        """The given grid or else the one from `place`, and whether it is too coarse."""
+        if self.atoms is not None:
+            return fetch(self.atoms), namespace().asarray(False)
+        if not isinstance(model, ScaledData):
+            name = type(self).__name__
+            raise ValueError(f"grid: CustomData needs the values of θ, as in {name}(grid=array)")
+        return place(model, rows, seen, self.size)
+
+
+def moved_to(grid: Array, atoms: Array, weights: Array) -> Array:
+    """Each weight at the grid point nearest to its atom."""
+    xp = namespace()
+    order = xp.argsort(grid, stable=True)
+    nearest = xp.searchsorted((grid[order][1:] + grid[order][:-1]) / 2, atoms)
+    return bincount(order[nearest], weights, len(grid))
+
+
+def even_grid(model: ScaledData, rows: Rows, seen: Survey, size: int | None) -> tuple[Array, Array]:
+    """Points evenly spaced in θ over the estimates, and whether they are too far apart."""
+    xp = namespace()
+    guide = pilot(model, stand_ins(model, rows, seen)[0], model._domain)
+    low, high = model._from_scale(xp.stack([seen.low, seen.high]))
+    margin = xp.where(low < high, 0.0, guide.noise)  # Equal estimates still need a range.
+    low, high = xp.clip(xp.stack([low - margin, high + margin]), *model._domain)
+    needed = (high - low) / guide.noise
+    if size is None and is_eager():
+        _refuse_beyond_limit(needed)
+        size = round_up(int(needed), _EVEN_SIZE)
+    size = min(size or _EVEN_SIZE, MAX_SIZE)
+    return xp.linspace(low, high, size), size < _COARSEST * needed
 
 
 class _Demand(NamedTuple):
@@ -39,7 +107,7 @@ def _demand(model: ScaledData, rows: Rows, survey: Survey, slots: int) -> _Deman
     xp = namespace()
     progress.begin("placing the grid", rows.size)
     lattice = Lattice(*map(xp.asarray, (*survey.frame, 1.0, 1.0)))
-    boxes = group(locate, model, rows, lattice, slots)
+    boxes = group(locate, model, rows, lattice, slots, 8 * slots)
     length = lattice.spacing(boxes.level)
     left, right = (
         xp.clip(lattice.origin + (boxes.index + side - PHASE) * length, survey.low, survey.high)
@@ -74,14 +142,18 @@ def _largest_covering(first: Array, last: Array, values: Array, size: int) -> Ar
     return largest
 
 
-def _size_from_data(demand: _Demand) -> int:
-    minimum, extra = demand.minimum.sum(), demand.extra.sum()
-    if demand.overflowed or minimum > MAX_SIZE:
+def _refuse_beyond_limit(needed: Array) -> None:
+    if needed > MAX_SIZE:
         raise ValueError(
             f"grid: no grid within the limit of {MAX_SIZE} points can resolve these data, whose "
             f"estimates fill more than {MAX_SIZE} standard errors. Units this precise gain almost "
             "nothing from shrinkage; check se, or fit the less precise units alone"
         )
+
+
+def _size_from_data(demand: _Demand) -> int:
+    minimum, extra = demand.minimum.sum(), demand.extra.sum()
+    _refuse_beyond_limit(math.inf if demand.overflowed else minimum)
     if minimum == 0:  # Every unit has the same estimate, which is the NPMLE.
         return 1
     wanted = int(minimum + extra / 2)
@@ -95,8 +167,6 @@ def default_grid(
     xp = namespace()
     if is_eager():
         demand = _demand(model, rows, survey, SLOTS)
-        if demand.overflowed:
-            demand = _demand(model, rows, survey, 8 * SLOTS)
         size = size or _size_from_data(demand)
     else:
         size = size or DEFAULT_SIZE

@@ -1,11 +1,14 @@
 """The first pass of a fit: validity, total weight, constants and the extent of the data."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .._numerics import progress
-from .._numerics.pytree import Array
+from .._numerics.pytree import Array, Tree
 from .._numerics.staging import is_eager, namespace
 from .._numerics.units import Rows, fold_units
 from ..data.base import Data, ScaledData
@@ -15,11 +18,13 @@ from ..solvers.compression import Frame
 class Survey(NamedTuple):
     invalid: Array
     total_weight: Array  # of the informative rows
+    units: Array  # their number
     log_peak: Array  # the part of the log-likelihood that no prior changes
-    # The extreme estimates and the smallest standard error, on the model's scale.
+    # The extreme estimates and standard errors, on the model's scale.
     low: Array
     high: Array
     finest: Array
+    widest: Array
 
     @property
     def frame(self) -> Frame:
@@ -31,37 +36,56 @@ class Survey(NamedTuple):
         return Frame(xp.where(anchored, self.low, 0.0), xp.where(anchored, unit, 1.0))
 
 
-def locate(model: ScaledData, block: Rows) -> tuple[Rows, Array, Array]:
+def locate(model: ScaledData, block: Rows) -> tuple[Rows, Array, Array, Array]:
     block = model._screened(block)
-    return block, *model._locate(*block.columns)
+    return block, *model._locate(*block.columns), model._kind(*block.columns)
 
 
-def _accumulate(model: Data, seen: Survey, block: Rows) -> tuple[Survey, None]:
-    columns, weights = model._screened(block)
-    seen = seen._replace(
-        total_weight=seen.total_weight + weights.sum(),
-        log_peak=seen.log_peak
-        + jnp.where(weights > 0, weights * model._log_peak(*columns), 0).sum(),
-    )
-    if isinstance(model, ScaledData):
-        position, width = model._locate(*columns)
-        seen = seen._replace(
-            low=position.min(where=weights > 0, initial=seen.low),
-            high=position.max(where=weights > 0, initial=seen.high),
-            finest=width.min(where=weights > 0, initial=seen.finest),
-        )
-    return seen, None
-
-
-def survey(data: Data, rows: Rows) -> Survey:
-    """Raises for invalid data when eager; otherwise `invalid` says so."""
+def _merge(a: Survey, b: Survey) -> Survey:
     xp = namespace()
-    if is_eager():
-        data._raise_for_bad_rows(fitting=True)
-    invalid = xp.asarray(False) if is_eager() else data._invalid(rows, fitting=True).any()
+    joins = xp.logical_or, xp.add, xp.add, xp.add, xp.minimum, xp.maximum, xp.minimum, xp.maximum
+    return Survey(*(join(x, y) for join, x, y in zip(joins, a, b, strict=True)))
+
+
+def _combined(a: Tree, b: Tree) -> Tree:
+    return tuple(_merge(Survey(*a), Survey(*b)))
+
+
+@dataclass(frozen=True)
+class _Accumulate:
+    constants: bool
+
+    def __call__(self, model: Data, seen: Survey, block: Rows) -> tuple[Survey, None]:
+        invalid = model._invalid(block, fitting=True)
+        columns, weights = model._screened(block)
+        counted = weights > 0
+        peaks = jnp.where(counted, weights * model._log_peak(*columns), 0.0)
+        position, width = model._locate(*columns) if isinstance(model, ScaledData) else (0.0, 1.0)
+        extremes = [
+            jnp.where(counted, values, nothing)
+            for values in (position, width)
+            for nothing in (jnp.inf, -jnp.inf)
+        ]
+        each = invalid, weights, 1.0 * counted, peaks if self.constants else jnp.zeros_like(weights), *extremes
+        block_seen = jax.lax.reduce(each, tuple(_nothing()), _combined, (0,))
+        return _merge(seen, Survey(*block_seen)), None
+
+
+def _nothing() -> Survey:
+    values = 0.0, 0.0, 0.0, np.inf, -np.inf, np.inf, -np.inf
+    return Survey(np.asarray(False), *map(np.asarray, values))
+
+
+def survey(data: Data, rows: Rows, *, constants: bool = True) -> Survey:
+    """Raises for invalid data when eager; otherwise `invalid` says so.
+
+    Without `constants`, `log_peak` is left at 0.
+    """
     progress.begin("checking", rows.size)
-    nothing = Survey(invalid, *(xp.full((), v, float) for v in (0, 0, xp.inf, -xp.inf, xp.inf)))
-    seen, _ = fold_units(_accumulate, data._model(), nothing, rows, keep=False)
+    step = _Accumulate(constants)
+    seen, _ = fold_units(step, data._model(), _nothing(), rows, merge=_merge, keep=False)
+    if is_eager() and seen.invalid:
+        data._raise_for_bad_rows(fitting=True)
     if is_eager() and not seen.total_weight > 0:
         raise ValueError(
             "data has no observations to fit: every row is missing, uninformative "

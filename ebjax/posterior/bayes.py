@@ -1,4 +1,4 @@
-"""Bayes' rule for one unit, and its map over all units."""
+"""The map of Bayes' rule over all units."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,82 +11,27 @@ import numpy as np
 
 from .._numerics.arrays import Check, raise_first
 from .._numerics.pytree import Array, Tree
-from .._numerics.special import exp
 from .._numerics.staging import fetch, is_eager, namespace, round_up, with_capacity
 from .._numerics.units import MANY_ROWS, Rows, map_units
-from ..data.base import FAR_LOG_KERNEL, Data, ScaledData
-from ..dist import Discrete, PointMass
+from ..data.base import Data, ScaledData
+from ..dist import Discrete, Distribution, Mixture, PointMass
+from ..dist.base import LawSummary
+from ..dist.blend import groups_of
+from ..dist.law import Law
+from .update import QUADRATURE_WIDTH, has_closed_form, log_marginal, update
 
 T = TypeVar("T")
-Prior = Discrete | PointMass
 
 # Under jit, trimming the prior means compiling twice, which fewer units do not repay.
 _MANY_TRACED_UNITS = 2**13
 
 
-class Unit(NamedTuple):
-    posterior: Discrete
-    log_marginal: Array
-    far: Array  # whether the unit is about 10 standard errors or more from the prior's mass
-    impossible: Array
-
-
-def _guarded_likelihood(
-    prior: Discrete, model: Data, row: tuple[Array, ...], informative: Array
-) -> tuple[Array, Array]:
-    """The kernel at each atom over its largest value on the support, and that value's log."""
-    held = prior.weights > 0
-    ends = (
-        prior.atoms.min(where=held, initial=jnp.inf),
-        prior.atoms.max(where=held, initial=-jnp.inf),
-    )
-    hull = jax.lax.stop_gradient(jnp.stack(ends))
-    kernel, offset = jax.vmap(
-        lambda theta: model._log_kernel_parts(theta, hull, *row), out_axes=(0, None)
-    )(prior.atoms)
-    # The likelihood may be undefined where the prior has no mass.
-    kernel = jnp.where(informative, jnp.where(jnp.isnan(kernel) & ~held, -jnp.inf, kernel), 0.0)
-    shift = jax.lax.stop_gradient(kernel.max(where=held, initial=-jnp.inf))
-    # Rounding can leave a residue between huge equal numbers, which the comparison cannot.
-    excess = jnp.where(
-        (kernel == shift) & (shift < -1e12) & (shift > -jnp.inf), 0.0, kernel - shift
-    )
-    return exp(jnp.where(excess > 700, 700.0, excess)), shift + offset
-
-
-def update(
-    prior: Discrete, model: Data, row: tuple[Array, ...], informative: Array, *, guarded: bool
-) -> Unit:
-    """The posterior of one unit, which is the prior if the unit is not `informative`.
-
-    Unless `guarded`, the result is faster, has no derivative, and holds only for possible units
-    that are not `far`.
-    """
-    if guarded:
-        # Weights stay out of the logarithm, which keeps the derivative at a zero weight.
-        likelihood, shift = _guarded_likelihood(prior, model, row, informative)
-        joint = prior.weights * likelihood
-    else:
-        kernel = jnp.where(informative, model._log_kernels(prior.atoms, *row), 0.0)
-        joint, shift = exp(kernel + jnp.log(prior.weights)), 0.0
-    posterior = Discrete._unchecked(prior.atoms, joint)
-    density = posterior._total()
-    log_kernel = jnp.where(
-        jnp.isnan(density) & (shift == -jnp.inf), shift, jnp.log(density) + shift
-    )
-    return Unit(
-        posterior,
-        jnp.where(informative, log_kernel + model._log_peak(*row), 0.0),
-        informative & (log_kernel < FAR_LOG_KERNEL) & isinstance(model, ScaledData),
-        ~(density > 0),
-    )
-
-
-def _sorted_discrete(prior: Prior) -> Discrete:
+def _sorted_if_discrete(prior: Distribution) -> Distribution:
     xp = namespace()
-    prior = fetch(prior)
     if isinstance(prior, PointMass):
         return Discrete._unchecked(prior.loc[..., None], xp.ones(1))
+    if not isinstance(prior, Discrete):
+        return prior
     order = xp.argsort(prior.atoms, axis=-1)
     if order.ndim == 1:
         return Discrete._unchecked(prior.atoms[order], prior.weights[..., order])
@@ -105,30 +50,67 @@ def _all_atoms_matter(primals: tuple[Array], _: tuple[Array]) -> tuple[Array, Ar
     return jnp.full((), primals[0].size, float), jnp.zeros(())
 
 
-def _on_support(prior: Discrete, units: int, run: Callable[[Discrete], T]) -> T:
-    """`run` on the prior without most of the atoms that have no mass."""
-    xp, width = namespace(), prior.atoms.shape[-1]
-    if prior._per_unit() or not (is_eager() or units >= _MANY_TRACED_UNITS):
+def _on_support(prior: Any, units: int, run: Callable[[Distribution], T]) -> T:
+    """`run` on the prior without most of the atoms or components that have no mass."""
+    xp, discrete = namespace(), isinstance(prior, Discrete)
+    stacked = discrete or (isinstance(prior, Mixture) and not isinstance(prior.components, tuple))
+    if not stacked or prior._units() is not None or not (is_eager() or units >= _MANY_TRACED_UNITS):
         return run(prior)
 
     def trimmed(size: int) -> T:
         kept = xp.sort(xp.argsort(prior.weights == 0, stable=True)[:size])
-        return run(Discrete._unchecked(prior.atoms[kept], prior.weights[kept]))
+        return run(jax.tree.map(lambda leaf: leaf[kept] if leaf.ndim else leaf, prior))
 
     if not is_eager():
-        return with_capacity(_atoms_that_matter(prior.weights), 96, width, trimmed)
+        held = _atoms_that_matter(prior.weights)
+        return with_capacity(held, 96 if discrete else 16, len(prior.weights), trimmed)
     held = int(np.count_nonzero(prior.weights))
     # A large pass is worth compiling for nearly its exact width.
-    return trimmed(round_up(held, 32) if units < MANY_ROWS else held + -held % 4)
+    return trimmed(round_up(held, 32 if discrete else 8) if units < MANY_ROWS else held + -held % 4)
 
 
-def _faults(prior: Discrete, model: Data) -> list[Check]:
-    unsuitable = model._unsuitable(prior.atoms, "prior")
-    return [*prior._checks(), unsuitable._replace(failed=unsuitable.failed & (prior.weights > 0))]
+def _unsuitable_atoms(prior: Discrete, model: Data) -> Check:
+    check = model._unsuitable(prior.atoms, "prior")
+    return check._replace(failed=check.failed & (prior.weights > 0))
 
 
-# summary(unit, shared arguments, the unit's own arguments) -> arrays
-Summary = Callable[[Unit, Tree, Tree], Tree]
+def leaves_domain(law: Law, model: Data) -> Array:
+    if isinstance(law, Discrete):
+        return _unsuitable_atoms(law, model).failed.any()
+    low, high = law._support()
+    return (low < model._domain[0]) | (high > model._domain[1])
+
+
+def cost_of(law: Law, model: Data) -> int:
+    """About how many values one unit's update holds. `law` may be abstract."""
+    if isinstance(law, Discrete):
+        return law.atoms.shape[-1]
+    return sum(
+        group.weights.size
+        * (1 if has_closed_form(model, type(group.components)) else QUADRATURE_WIDTH)
+        for group in groups_of(law)
+    )
+
+
+class Summaries(NamedTuple):
+    values: Tree
+    faults: Array  # the sum of the flags below
+
+    def flagged(self, flags: int) -> Array:
+        return self.faults & flags > 0
+
+
+INVALID, UNSUITABLE, IMPOSSIBLE, FAR = 1, 2, 4, 8
+
+
+@dataclass(frozen=True)
+class FromMarginal:
+    """The posterior mean as `rule(log_marginal, model, *row)`."""
+
+    rule: Callable[..., Array]
+
+
+Summary = LawSummary | FromMarginal | None
 
 
 @dataclass(frozen=True)
@@ -137,18 +119,26 @@ class _Kernel:
     guarded: bool
     checked: bool  # whether the input is already known to be valid
 
-    def __call__(self, shared: Tree, block: Rows) -> Tree:
-        model, common, arguments = shared
+    def __call__(self, shared: Tree, block: Rows) -> Summaries:
+        model, common, argument = shared
         rows, varying, own = block.columns
         # Frequencies do not enter a posterior, but a missing one marks an omitted row.
         columns, usable = model._screened(Rows(rows.columns, 1.0 * ~jnp.isnan(rows.weights)))
 
         def one(row: Tree, informative: Array, invalid: Array, varying: Tree, own: Tree) -> Tree:
-            prior = common._replace(**varying)
-            for check in () if self.checked else _faults(prior, model):
-                invalid |= check.failed.any()
-            unit = update(prior, model, row, informative, guarded=self.guarded)
-            return self.summary(unit, arguments, own), invalid, invalid | unit.impossible, unit.far
+            prior = common._joined(varying)
+            for check in () if self.checked else prior._checks():
+                invalid |= jnp.any(check.failed)
+            law = prior if isinstance(prior, Discrete) else prior._law()  # Already sorted.
+            unit = update(law, model, row, informative, guarded=self.guarded)
+            faults = INVALID * invalid + IMPOSSIBLE * unit.impossible + FAR * unit.far
+            faults += UNSUITABLE * leaves_domain(law, model)
+            if isinstance(self.summary, FromMarginal):
+                value = self.summary.rule(partial(log_marginal, law, model), model, *row)
+                value = jnp.where(informative, value, law._moments()[0])
+            else:
+                value = self.summary(unit.posterior, own, argument) if self.summary else unit.log_marginal
+            return Summaries(value, faults.astype(jnp.int8))
 
         invalid = model._invalid(rows, fitting=False)
         if not self.guarded:  # A row that cannot be fitted has an unbounded kernel.
@@ -156,35 +146,42 @@ class _Kernel:
         return jax.vmap(one)(columns, usable > 0, invalid, varying, own)
 
 
-class Summaries(NamedTuple):
-    values: Tree
-    invalid: Array
-    undefined: Array  # invalid, or impossible under the prior
-    far: Array
+@jax.jit
+def _first_law(common: Distribution, varying: list[Array]) -> Law:
+    return common._joined([jnp.zeros(leaf.shape[1:]) for leaf in varying])._law()
 
 
 def for_each_unit(
     summary: Summary,
-    prior: Prior,
+    prior: Distribution,
     data: Data,
-    shared: Any = None,
     own: Any = None,
+    shared: Any = None,
     width: int = 0,
 ) -> Summaries:
-    """`summary` of each unit's posterior. `width` counts its intermediates beyond the atoms."""
-    discrete, model, rows = _sorted_discrete(prior), data._model(), data._rows()
+    """`summary` of each unit's posterior, or else its log marginal density.
+
+    `width` counts the summary's intermediates beyond the components.
+    """
+    prior, model, rows = _sorted_if_discrete(fetch(prior)), data._model(), data._rows()
+    discrete = isinstance(prior, Discrete)
     if is_eager():
-        raise_first(_faults(discrete, model), "atom")
-    varying = discrete._per_unit()
-    every = Rows((rows, varying, own), namespace().broadcast_to(1.0, len(data)))
+        raise_first(prior._checks(), "atom" if discrete else "entry")
+        if isinstance(prior, Discrete):
+            raise_first([_unsuitable_atoms(prior, model)], "atom")
 
-    def run(prior: Discrete, *, guarded: bool) -> Summaries:
+    def run(prior: Distribution, *, guarded: bool) -> Summaries:
+        common, varying = prior._split()
+        every = Rows((rows, varying, own), namespace().broadcast_to(1.0, len(data)))
+        law = prior if isinstance(prior, Discrete) else _first_law.eval_shape(common, varying)
         kernel = _Kernel(summary, guarded, checked=is_eager())
-        context = model, prior._replace(**dict.fromkeys(varying)), shared
-        return Summaries(*map_units(kernel, context, every, width + prior.atoms.shape[-1]))
+        return map_units(kernel, (model, common, shared), every, width + cost_of(law, model))
 
-    if is_eager() and isinstance(model, ScaledData):
-        quick = _on_support(discrete, len(data), partial(run, guarded=False))
-        if not (quick.undefined.any() or quick.far.any()):
+    if is_eager() and discrete and isinstance(model, ScaledData):
+        quick = _on_support(prior, len(data), partial(run, guarded=False))
+        if not quick.faults.any():
             return quick
-    return _on_support(discrete, len(data), partial(run, guarded=True))
+    summaries = _on_support(prior, len(data), partial(run, guarded=True))
+    if is_eager() and summaries.flagged(UNSUITABLE).any():
+        raise ValueError(f"prior: {model._outside_domain(type(prior).__name__)}")
+    return summaries

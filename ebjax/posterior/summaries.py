@@ -1,23 +1,24 @@
 """The lazy posterior, and the marginal likelihood."""
 
-import numbers
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._numerics.arrays import Check, as_array, raise_first
+from .._numerics.arrays import Check, raise_first
 from .._numerics.closure import Closure
 from .._numerics.precision import in_float64
 from .._numerics.pytree import Array, Record, Tree
 from .._numerics.staging import is_eager, is_traced, namespace
 from .._numerics.warning import warn
 from ..data.base import Data, check_data
-from ..dist import PointMass
-from .bayes import Prior, Summary, Unit, for_each_unit
+from ..dist import Distribution
+from ..dist.base import Draws, LawSummary, cdf, checked_argument, checked_key, moments, quantile, sf
+from ..dist.blend import groups_of
+from ..dist.law import Law
+from .bayes import FAR, IMPOSSIBLE, INVALID, UNSUITABLE, Summary, for_each_unit
 
 
 class Posterior(Record):
@@ -28,11 +29,11 @@ class Posterior(Record):
     unit gets NaN.
     """
 
-    prior: Prior
+    prior: Distribution
     data: Data
 
-    def __init__(self, prior: Prior, data: Data) -> None:
-        _check_pair(prior, data)
+    def __init__(self, prior: Distribution, data: Data) -> None:
+        check_pair(prior, data)
         super().__init__(prior=prior, data=data)
 
     def __len__(self) -> int:
@@ -48,33 +49,35 @@ class Posterior(Record):
 
     def cdf(self, t: Any) -> Array:
         """P(θ <= t | x)."""
-        return self._run(_cdf, own=self._argument("t", t))
+        return self._run(cdf, own=self._argument("t", t))
 
     def sf(self, t: Any) -> Array:
         """P(θ > t | x), accurate however small it is."""
-        return self._run(_sf, own=self._argument("t", t))
+        return self._run(sf, own=self._argument("t", t))
 
     def quantile(self, q: Any) -> Array:
         """The smallest θ with `cdf(θ) >= q`."""
-        return self._run(_quantile, own=self._argument("q", q, probability=True))
+        return self._run(quantile, own=self._argument("q", q, probability=True))
 
     def interval(self, level: Any = 0.95) -> tuple[Array, Array]:
         """The equal-tailed credible interval `(lower, upper)`, taking the prior as known."""
         return self._run(_interval, own=self._argument("level", level, probability=True))
 
-    def lfsr(self) -> Array:
-        """The local false sign rate min(P(θ <= 0 | x), P(θ >= 0 | x))."""
-        return self._run(_lfsr)
+    def lfsr(self, null: Any = 0.0) -> Array:
+        """The local false sign rate min(P(θ <= null | x), P(θ >= null | x))."""
+        return self._run(_lfsr, own=self._argument("null", null))
 
-    def lfdr(self) -> Array:
-        """The local false discovery rate P(θ = 0 | x). The prior needs an atom at exactly 0."""
-        atoms = self.prior.loc if isinstance(self.prior, PointMass) else self.prior.atoms
-        if not is_traced(atoms) and not (np.asarray(atoms) == 0).any():
-            raise ValueError(
-                "lfdr needs a prior with a spike at exactly 0, such as an NPMLE whose grid holds "
-                "0; lfsr needs none"
-            )
-        return self._run(_lfdr)
+    def lfdr(self, null: Any = 0.0) -> Array:
+        """The local false discovery rate P(θ = null | x). The prior needs a spike exactly there."""
+        null = self._argument("null", null)
+        if not is_traced(self.prior, null) and len(self):
+            if not np.any(self.prior._evaluate(_has_spike, null)):
+                raise ValueError(
+                    "lfdr needs a prior with a spike at exactly 0, or at null=: PointNormal, "
+                    "PointLaplace, PointExponential, ScaleMixture, Unimodal, or an NPMLE whose "
+                    "grid holds it; lfsr needs none"
+                )
+        return self._run(_lfdr, own=null)
 
     def expect(self, f: Callable[[Array], Array]) -> Array:
         """E[f(θ) | x], for a JAX function `f` of one θ. The result has shape (N, *f's shape)."""
@@ -83,13 +86,8 @@ class Posterior(Record):
 
     def sample(self, key: Array, n: int = 1) -> Array:
         """`n` independent draws for each unit, of shape (n, N), from a JAX random `key`."""
-        if not isinstance(n, numbers.Integral) or n < 0:
-            raise ValueError(f"n must be a whole number >= 0, not {n!r}")
-        if not isinstance(key, jax.Array):
-            raise ValueError(f"key must come from jax.random.key, not be {key!r}")
-        if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
-            key = jax.random.wrap_key_data(key)
-        return self._run(_Sample(int(n)), key, np.arange(len(self), dtype=float), int(n)).T
+        key = checked_key(key, n)
+        return self._run(Draws(int(n)), np.arange(len(self), dtype=float), key, int(n)).T
 
     def outside_support(self) -> Array:
         """Whether each unit is about 10 standard errors or more from all of the prior's mass.
@@ -100,36 +98,26 @@ class Posterior(Record):
 
     def _moment(self, which: int) -> Array:
         if is_traced(self):
-            return self._run(_moments)[which]
+            return self._run(moments)[which]
         # One pass gives both. The other waits for its first caller, who then owns the array.
         waiting = self.__dict__.setdefault("_waiting", {})
         if (value := waiting.pop(which, None)) is None:
-            moments = self._run(_moments)
-            value, waiting[1 - which] = moments[which], moments[1 - which]
+            both = self._run(moments)
+            value, waiting[1 - which] = both[which], both[1 - which]
         return value
 
     def _argument(self, name: str, values: Any, *, probability: bool = False) -> Array:
-        array = as_array(name, values, boolean=False)
+        array = checked_argument(name, values, probability=probability)
         if array.shape not in ((), (len(self),)):
             raise ValueError(f"{name} has shape {array.shape}; it needs () or ({len(self)},)")
-        if not is_traced(array):
-            concrete = np.asarray(array)
-            outside = probability & ((concrete < 0) | (concrete > 1))
-            raise_first(
-                [
-                    Check(np.isnan(concrete), name, "is NaN"),
-                    Check(outside, name, "is not in [0, 1]"),
-                ],
-                "entry",
-            )
         return array
 
-    def _run(self, summary: Summary, shared: Tree = None, own: Tree = None, width: int = 0) -> Tree:
-        args = self.prior, self.data, shared, own
-        return in_float64(_summarise, *args, like=self.data, summary=summary, width=width)
+    def _run(self, summary: LawSummary, own: Tree = None, shared: Tree = None, width: int = 0) -> Tree:
+        args = self.prior, self.data, own, shared
+        return in_float64(summarise, *args, like=self.data, summary=summary, width=width)
 
 
-def posterior(prior: Prior, data: Data) -> Posterior:
+def posterior(prior: Distribution, data: Data) -> Posterior:
     """The lazy posterior of each unit's θ. The units need not be those that `prior` was fitted to.
 
     >>> import ebjax as eb
@@ -140,22 +128,23 @@ def posterior(prior: Prior, data: Data) -> Posterior:
     return Posterior(prior, data)
 
 
-def marginal_log_prob(prior: Prior, data: Data) -> Array:
+def marginal_log_prob(prior: Distribution, data: Data) -> Array:
     """log ∫ p(x_i | θ) dG(θ) for each unit, with all constants and without its frequency weight.
 
     Works under `jit`, `vmap` and `grad`. An omitted or uninformative unit gets 0.
     """
-    _check_pair(prior, data)
+    check_pair(prior, data)
     return in_float64(_marginal, prior, data, like=data)
 
 
-def _check_pair(prior: Any, data: Any) -> None:
-    if not isinstance(prior, Prior):
+def check_pair(prior: Any, data: Any) -> None:
+    if not isinstance(prior, Distribution):
         raise ValueError(f"prior must be from ebjax.dist or a fit, not {type(prior).__name__}")
     check_data(data)
-    for name, array in prior._per_unit().items():
-        if len(array) != len(data):
-            raise ValueError(f"prior: {name} has shape {array.shape}, for {len(data)} units")
+    if prior._units() not in (None, len(data)):
+        leaves = zip(prior._ranks(), jax.tree.leaves(prior), strict=True)
+        name, shape = next((name, a.shape) for (name, rank), a in leaves if a.ndim > rank)
+        raise ValueError(f"prior: {name} has shape {shape}, for {len(data)} units")
 
 
 def _blanked(values: Tree, undefined: Array) -> Tree:
@@ -165,74 +154,52 @@ def _blanked(values: Tree, undefined: Array) -> Tree:
     return values if is_eager() else jax.tree.map(blank, values)
 
 
-def _summarise(
-    prior: Prior, data: Data, shared: Tree, own: Tree, *, summary: Summary, width: int
+def summarise(
+    prior: Distribution, data: Data, own: Tree, shared: Tree, *, summary: Summary, width: int
 ) -> Tree:
-    own = None if own is None else namespace().broadcast_to(own, len(data))
-    values, _, undefined, far = for_each_unit(summary, prior, data, shared, own, width)
-    if is_eager():
-        if undefined.any():
-            cause = "is impossible under the prior, so it has no posterior"
-            raise_first([Check(np.asarray(undefined), "data", cause)])
-        if far.any():
-            warn(
-                f"{far.sum()} of the units, first row {far.argmax()}, lie far outside the support "
-                "of the prior; outside_support() marks them"
-            )
-    return _blanked(values, undefined)
+    own = jax.tree.map(lambda array: namespace().broadcast_to(array, len(data)), own)
+    summaries = for_each_unit(summary, prior, data, own, shared, width)
+    undefined = summaries.flagged(INVALID | UNSUITABLE | IMPOSSIBLE)
+    if is_eager() and summaries.faults.any():
+        cause = "is impossible under the prior, so it has no posterior"
+        raise_first([Check(np.asarray(undefined), "data", cause)])
+        far = summaries.flagged(FAR)
+        warn(
+            f"{far.sum()} of the units, first row {far.argmax()}, lie far outside the support "
+            "of the prior; outside_support() marks them"
+        )
+    return _blanked(summaries.values, undefined)
 
 
-def _marginal(prior: Prior, data: Data) -> Array:
-    summaries = for_each_unit(_log_marginal, prior, data)
-    return _blanked(summaries.values, summaries.invalid)
+def _marginal(prior: Distribution, data: Data) -> Array:
+    summaries = for_each_unit(None, prior, data)
+    return _blanked(summaries.values, summaries.flagged(INVALID | UNSUITABLE))
 
 
-def _far(prior: Prior, data: Data) -> Array:
-    return for_each_unit(_log_marginal, prior, data).far
+def _far(prior: Distribution, data: Data) -> Array:
+    return for_each_unit(None, prior, data).flagged(FAR)
 
 
-def _log_marginal(unit: Unit, _: None, __: None) -> Array:
-    return unit.log_marginal
-
-
-def _moments(unit: Unit, _: None, __: None) -> tuple[Array, Array]:
-    return unit.posterior._moments()
-
-
-def _cdf(unit: Unit, _: None, t: Array) -> Array:
-    return jnp.where(jnp.isnan(t), jnp.nan, unit.posterior._cdf(t))
-
-
-def _sf(unit: Unit, _: None, t: Array) -> Array:
-    return jnp.where(jnp.isnan(t), jnp.nan, unit.posterior._sf(t))
-
-
-def _quantile(unit: Unit, _: None, q: Array) -> Array:
-    return jnp.where((q >= 0) & (q <= 1), unit.posterior._quantile(q), jnp.nan)
-
-
-def _interval(unit: Unit, _: None, level: Array) -> tuple[Array, Array]:
+def _interval(law: Law, level: Array, _: None) -> tuple[Array, Array]:
     tail = jnp.where(level >= 0, (1 - level) / 2, jnp.nan)
-    return _quantile(unit, None, tail), _quantile(unit, None, 1 - tail)
+    lower, upper = jax.vmap(lambda q: quantile(law, q, None))(jnp.stack([tail, 1 - tail]))
+    return lower, upper
 
 
-def _lfsr(unit: Unit, _: None, __: None) -> Array:
-    given = unit.posterior
-    return jnp.minimum(given._cdf(0.0), given._sf(0.0) + given._mass_at(0.0))
+def _lfsr(law: Law, null: Array, _: None) -> Array:
+    below, above = law._tails(null)
+    above += law._mass_at(null)
+    return jnp.where(jnp.isnan(null), jnp.nan, jnp.where(below <= above, below, above))
 
 
-def _lfdr(unit: Unit, _: None, __: None) -> Array:
-    return unit.posterior._mass_at(0.0)
+def _lfdr(law: Law, null: Array, _: None) -> Array:
+    return jnp.where(jnp.isnan(null), jnp.nan, law._mass_at(null))
 
 
-def _expect(unit: Unit, function: Closure, _: None) -> Array:
-    return unit.posterior._expect(function)
+def _has_spike(law: Law, null: Array, _: None) -> Array:
+    """Whether a component is a point at `null`, whatever its weight."""
+    return sum(g.each(lambda component: component._mass_at(null)).sum() for g in groups_of(law))
 
 
-@dataclass(frozen=True)
-class _Sample:
-    n: int
-
-    def __call__(self, unit: Unit, key: Array, row: Array) -> Array:
-        # A key for each row makes the draws independent of how rows fall into blocks.
-        return unit.posterior._sample(jax.random.fold_in(key, row.astype(jnp.uint32)), self.n)
+def _expect(law: Law, _: None, function: Closure) -> Array:
+    return law._expect(function)

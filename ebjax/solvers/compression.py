@@ -6,19 +6,17 @@ import jax
 import jax.numpy as jnp
 
 from .._numerics import progress
-from .._numerics.cells import Cells, Lattice, Locate, group, moment_matched_rows
+from .._numerics.cells import Cells, Lattice, Locate, group, moment_matched_rows, nonzero
 from .._numerics.pytree import Array, Tree
 from .._numerics.special import shifted_exp
 from .._numerics.staging import bincount, fetch, is_eager, namespace
 from .._numerics.units import MANY_ROWS, Rows, map_units, pad_like
 from .mixture import Problem
 
-# Problems this small are solved as they are.
-_MAX_DIRECT_ROWS, _MAX_DIRECT_ELEMENTS = 4096, 2**21
 # The axis is stretched where fewer rows than this lie within one likelihood's width.
 _CROWD, _MAX_STRETCH = 5000, 200.0
 SLOTS = 2**13
-_LARGE_SLOTS, _MAX_SLOTS = 2**16, 2**19
+LARGE_SLOTS, _MAX_SLOTS = 2**16, 2**19
 
 
 class Frame(NamedTuple):
@@ -28,43 +26,56 @@ class Frame(NamedTuple):
     unit: Array
 
 
-def _is_small(problem: Problem) -> bool:
-    rows = problem.rows.size
-    return rows <= _MAX_DIRECT_ROWS and (
-        rows <= 256 or rows * problem.width <= _MAX_DIRECT_ELEMENTS
-    )
-
-
 def _group(
-    units: Rows, rows: Rows, locate: Locate, shared: Tree, frame: Frame, step: float, slots: int
+    units: Rows, rows: Rows, locate: Locate, shared: Tree, frame: Frame, step: float, slots: int, max_slots: int = _MAX_SLOTS
 ) -> Cells:
     """Cells of `rows`, `step` widths long and about `step / 2` wide in log width."""
     xp = namespace()
     lattice = Lattice(*map(xp.asarray, (*frame, step, 1.5 / step)))
     if not is_eager():  # A traced table cannot grow, and needs no more than a cell for each row.
-        slots = min(max(slots, _LARGE_SLOTS), 2 ** (2 * rows.size).bit_length())
+        slots = min(max(slots, LARGE_SLOTS), 2 ** (2 * rows.size).bit_length())
     elif rows.size < units.size:
         rows = pad_like(rows, units)
-    while True:
-        progress.begin("compressing", rows.size)
-        cells = group(locate, shared, rows, lattice, slots)
-        if not (is_eager() and cells.overflowed and slots < _MAX_SLOTS):
-            return cells._replace(weight=xp.where(cells.overflowed, 0.0, cells.weight))
-        slots *= 8
+    progress.begin("compressing", rows.size)
+    cells = group(locate, shared, rows, lattice, slots, max_slots)
+    return cells._replace(weight=xp.where(cells.overflowed, 0.0, cells.weight))
 
 
 def by_moments(
-    problem: Problem, locate: Locate, model: Tree, frame: Frame, rows: Rows, coarseness: float
-) -> Rows | None:
+    units: Rows,
+    locate: Locate,
+    model: Tree,
+    frame: Frame,
+    rows: Rows,
+    coarseness: float,
+    max_slots: int = _MAX_SLOTS,
+) -> Rows:
     """For a likelihood smooth in two columns: rows that match each cell's first two moments."""
-    if _is_small(problem):
-        return None
-    units = problem.rows.size
     # Finer cells save exact passes, which grow in cost with N while the cells do not. At this
-    # step the second exact pass usually certifies the default tolerance.
-    step = 0.26 * coarseness / min(max(units / 1e5, 0.03), 10.0) ** (1 / 6)
-    slots = SLOTS if units < MANY_ROWS else _LARGE_SLOTS
-    return moment_matched_rows(_group(problem.rows, rows, locate, model, frame, step, slots))
+    # step the second exact pass of a mixture usually certifies the default tolerance.
+    step = 0.26 * coarseness / min(max(units.size / 1e5, 0.03), 10.0) ** (1 / 6)
+    slots = SLOTS if units.size < MANY_ROWS * coarseness**4 else LARGE_SLOTS
+    return moment_matched_rows(_group(units, rows, locate, model, frame, step, slots, max_slots))
+
+
+def thinned(rows: Rows, size: int) -> Rows:
+    """At most `size` of the rows, evenly spread and reweighted. Cells at both ends are all kept."""
+    xp = namespace()
+    weights = xp.where(rows.weights > 0, fetch(rows.weights), 0.0)
+    rank = xp.cumsum(weights > 0)
+    ends = (weights > 0) & ((rank <= size // 64) | (rank > rank[-1] - size // 64))
+    score = xp.sqrt(weights)
+    chance = xp.zeros_like(score)
+    for _ in range(3):
+        certain = ends | (chance == 1)
+        rate = (size - 1 - certain.sum()) / xp.maximum((score * ~certain).sum(), 1e-300)
+        chance = xp.where(certain, 1.0, xp.minimum(rate * score, 1.0))
+    chance = xp.where(rank[-1] <= size, weights > 0, chance)
+    taken = xp.diff(xp.floor(xp.cumsum(chance) + 0.5), prepend=0.0) > 0
+    kept = nonzero(taken, size)
+    share = xp.where(xp.arange(len(kept)) < taken.sum(), weights[kept] / chance[kept], 0.0)
+    columns = fetch(jax.tree.map(lambda column: column[kept], rows.columns))
+    return Rows(columns, share * (weights.sum() / share.sum()))
 
 
 def _centre_and_spread(shared: Tree, block: Rows) -> Rows:
@@ -79,24 +90,23 @@ def _centre_and_spread(shared: Tree, block: Rows) -> Rows:
     return Rows((mean, jnp.sqrt(jnp.maximum(variance, 0.0) + 0.1)), counts)
 
 
-def _locate_stretched(stretch: Array, block: Rows) -> tuple[Rows, Array, Array]:
+def _locate_stretched(stretch: Array, block: Rows) -> tuple[Rows, Array, Array, Array]:
     centre, width, _ = block.columns
     column = centre.astype(int)
     return (
         block,
         (jnp.cumsum(stretch) - stretch)[column] + (centre - column) * stretch[column],
         width,
+        0,
     )
 
 
-def by_members(problem: Problem, rows: Rows, coarseness: float) -> Rows | None:
+def by_members(problem: Problem, rows: Rows, coarseness: float) -> Rows:
     """For any likelihood: one actual row for each cell, with the cell's weight.
 
     Rows are placed by the centre and spread of their likelihood across the components. Where rows
     are few, each one sways an atom, so the axis is stretched until most have a cell to themselves.
     """
-    if _is_small(problem):
-        return None
     xp = namespace()
     shared = *problem[:2], [xp.arange(problem.width, dtype=float) ** power for power in range(3)]
     progress.begin("locating", rows.size)

@@ -1,19 +1,16 @@
 """What every fit of mixture weights does around its solver: options, start, status, warnings."""
 
-import numbers
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._numerics.arrays import Check, as_array, raise_first
+from .._numerics.arrays import Check, raise_first
 from .._numerics.pytree import Array, Tree
-from .._numerics.staging import branch, is_eager, is_traced, namespace
+from .._numerics.staging import branch, is_eager, namespace
 from .._numerics.units import Rows, map_units
-from .._numerics.warning import warn
 from .mixture import Compress, MixtureSolver, Problem
-from .newton import Newton
 from .status import Status
 
 _UNIFORM_SHARE = 1e-3
@@ -27,17 +24,6 @@ class Outcome(NamedTuple):
     status: Array
     steps: Array
     lowest: Array  # the smallest log marginal likelihood of a unit
-
-
-def checked_options(solver: Any, tol: Any) -> tuple[MixtureSolver, Array]:
-    if not isinstance(solver, MixtureSolver | None):
-        raise ValueError(f"solver must be solvers.EM() or solvers.Newton(), not {solver!r}")
-    value = (
-        as_array("tol", tol, boolean=False) if isinstance(tol, numbers.Real | jax.Array) else None
-    )
-    if value is None or value.ndim or not (is_traced(value) or 0 <= value < np.inf):
-        raise ValueError(f"tol must be a finite number >= 0, not {tol!r}")
-    return solver or Newton(), value
 
 
 def _start(init: Array | None, width: int) -> tuple[Array, Array]:
@@ -57,6 +43,13 @@ def _start(init: Array | None, width: int) -> tuple[Array, Array]:
     return start, ~bad.any() & init.any()
 
 
+def failure(status: Status, width: int) -> Outcome:
+    xp = namespace()
+    nan, no = xp.full((), xp.nan, float), xp.asarray(False)
+    weights = xp.full(width, xp.nan, float)
+    return Outcome(weights, nan, nan, no, xp.full((), status, int), xp.zeros((), int), nan)
+
+
 def _impossible(shared: Tree, block: Rows) -> Array:
     counts, log_matrix = shared[0](shared[1], block)
     return (counts > 0) & ~jnp.isfinite(log_matrix.max(axis=1))
@@ -71,44 +64,33 @@ def solve(
     *,
     valid: Array,
     argument: str,
+    offset: int = 0,
 ) -> Outcome:
-    """Run `solver` unless the input is invalid. An impossible row is blamed on `argument`."""
+    """Run `solver` unless the input is invalid.
+
+    An impossible row is blamed on `argument`, whose rows begin at `offset` in the problem.
+    """
     xp = namespace()
     start, valid_start = _start(init, problem.width)
     valid = valid & valid_start & (tol >= 0)
 
-    def failure(status: Status) -> Outcome:
-        nan, no = xp.full((), xp.nan, float), xp.asarray(False)
-        return Outcome(nan * start, nan, nan, no, xp.full((), status, int), xp.zeros((), int), nan)
-
     def run() -> Outcome:
         weights, at, steps = solver._solve(problem, compress, start, tol)
         converged = at.gap <= tol
-        unfinished = xp.where(steps >= solver.max_steps, Status.STEP_LIMIT, Status.STALLED)
-        status = xp.where(converged, Status.OK, unfinished).astype(int)
+        status = solver._status(converged, steps)
         value, gap = at.value * problem.total_weight, at.gap * problem.total_weight
         return branch(
             xp.isfinite(at.value),
             lambda: Outcome(weights, value, gap, converged, status, steps, at.lowest),
-            lambda: failure(Status.IMPOSSIBLE_DATA),
+            lambda: failure(Status.IMPOSSIBLE_DATA, problem.width),
         )
 
-    outcome = branch(valid, run, lambda: failure(Status.INVALID_INPUT))
+    outcome = branch(valid, run, lambda: failure(Status.INVALID_INPUT, problem.width))
     if is_eager() and outcome.status == Status.IMPOSSIBLE_DATA:
         bad = map_units(_impossible, problem[:2], problem.rows, problem.width)
         cause = "has a likelihood that is NaN, infinite, or zero for every atom"
-        raise_first([Check(np.asarray(bad), argument, cause)])
+        raise_first([Check(np.asarray(bad)[offset:], argument, cause)])
     return outcome
-
-
-def announce(status: Array, gap: Array) -> Array:
-    """A concrete status as a `Status`, with a warning unless it is OK."""
-    if is_traced(status):
-        return status
-    named = Status(int(status))
-    if named != Status.OK:
-        warn(f"{named.message} (gap {float(gap):.3g})")
-    return named
 
 
 def not_differentiable(tree: Tree) -> Tree:

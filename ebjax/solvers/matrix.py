@@ -3,8 +3,6 @@
 import functools
 from typing import Any
 
-import jax.numpy as jnp
-
 from .._numerics import progress as progress_bar
 from .._numerics.arrays import Check, as_array, raise_first
 from .._numerics.precision import in_float64
@@ -12,8 +10,11 @@ from .._numerics.pytree import Array, Record
 from .._numerics.staging import fetch, is_eager, namespace
 from .._numerics.units import Rows, resident
 from . import driver
+from .base import announce, checked_solver, checked_tol
+from .em import EM
+from .newton import Newton
 from .compression import by_members
-from .mixture import MixtureSolver, Problem
+from .mixture import Lookup, MixtureSolver, Problem
 
 
 class MixtureFit(Record):
@@ -30,12 +31,6 @@ class MixtureFit(Record):
         return self.weights.__array__(dtype, copy=copy)
 
 
-class _Lookup(Record):
-    def __call__(self, index: Array, block: Rows) -> tuple[Array, Array]:
-        counts = block.weights
-        return counts, jnp.where(counts[:, None] > 0, block.columns[:, index], 0.0)
-
-
 def _solve(
     matrix: Array, weights: Array, init: Array, tol: Array, *, solver: MixtureSolver
 ) -> driver.Outcome:
@@ -48,7 +43,7 @@ def _solve(
         if not weights.any():
             raise ValueError("weights: no row has a positive weight")
     rows = resident(Rows(matrix, weights))
-    problem = Problem(_Lookup(), xp.arange(matrix.shape[1]), rows, weights.sum(), True)
+    problem = Problem(Lookup(), xp.arange(matrix.shape[1]), rows, weights.sum(), True)
     return driver.solve(
         problem,
         functools.partial(by_members, problem),
@@ -87,9 +82,9 @@ def mixture_weights(
             f"weights has shape {counts.shape} and log_likelihoods has shape {matrix.shape}; "
             "each row needs one weight"
         )
-    solver, tolerance = driver.checked_options(solver, tol)
+    solver, tolerance = checked_solver(solver, (Newton, EM), "mixture weights"), checked_tol(tol)
     start = None if init is None else as_array("init", init)
     with progress_bar.shown(progress):
         outcome = in_float64(_solve, matrix, counts, start, tolerance, like=matrix, solver=solver)
     fields = {name: getattr(outcome, name) for name in MixtureFit._fields}
-    return MixtureFit(**fields | {"status": driver.announce(outcome.status, outcome.gap)})
+    return MixtureFit(**fields | {"status": announce(outcome.status, outcome.gap)})

@@ -4,26 +4,25 @@ With ℓ(w) the mean log marginal likelihood, concavity and w · ∇ℓ = 1 give
 max ℓ − ℓ(w) <= log max_j ∂ℓ/∂w_j. That bound, times N, is the gap.
 """
 
-import dataclasses
 import functools
-import numbers
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from .._numerics.pytree import Array, Tree
+from .._numerics.pytree import Array, Record, Tree
 from .._numerics.special import exp, shifted_exp
 from .._numerics.staging import fetch, is_traced, namespace
-from .._numerics.units import Rows, fold_units
+from .._numerics.units import Rows, fold_units, map_units
+from .base import Solver
 
 # likelihood(components, block) -> (row weights, log-likelihoods of shape (rows, components))
-# It is a pytree, and gives finite values for weightless rows.
+# It is a pytree, and gives finite values for weightless rows. If it has `costly = True`, a small
+# problem computes it once.
 Likelihood = Callable[[Tree, Rows], tuple[Array, Array]]
-# compress(rows, coarseness) -> fewer rows with about the same ℓ. They are weightless if it fails,
-# and None if the problem is too small to need it.
-Compress = Callable[[Rows, float], Any]
+# compress(rows, coarseness) -> fewer rows with about the same ℓ. They are weightless if it fails.
+Compress = Callable[[Rows, float], Rows]
 
 
 class Problem(NamedTuple):
@@ -37,6 +36,27 @@ class Problem(NamedTuple):
     @property
     def width(self) -> int:
         return jax.tree.leaves(self.components)[0].shape[0]
+
+
+class Lookup(Record):
+    """The likelihood of rows that are their own log-likelihoods. Components are column numbers."""
+
+    def __call__(self, index: Array, block: Rows) -> tuple[Array, Array]:
+        counts = block.weights
+        return counts, jnp.where(counts[:, None] > 0, block.columns[:, index], 0.0)
+
+
+def _table_rows(shared: Tree, block: Rows) -> Rows:
+    counts, log_matrix = shared[0](shared[1], block)
+    return Rows(log_matrix, counts)
+
+
+def tabulated(problem: Problem, size: int) -> Problem:
+    """The same problem with its likelihoods stored. Rows after the first `size` are padding."""
+    rows = fetch(map_units(_table_rows, problem[:2], problem.rows, problem.width))
+    rows = jax.tree.map(lambda array: array[:size], rows)
+    index = namespace().arange(problem.width)
+    return problem._replace(likelihood=Lookup(), components=index, rows=rows)
 
 
 class Evaluation(NamedTuple):
@@ -62,14 +82,7 @@ class Solution(NamedTuple):
     steps: Array
 
 
-@dataclasses.dataclass(frozen=True)
-class MixtureSolver:
-    max_steps: int
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.max_steps, numbers.Integral) or self.max_steps < 0:
-            raise ValueError(f"max_steps must be a whole number >= 0, not {self.max_steps!r}")
-
+class MixtureSolver(Solver):
     def _solve(self, problem: Problem, compress: Compress, start: Array, tol: Array) -> Solution:
         """Improve the positive weights `start` until the gap for each unit is at most `tol`."""
         raise NotImplementedError

@@ -10,9 +10,11 @@ from .._numerics.pytree import Array
 from .._numerics.staging import branch, is_eager, namespace, while_loop
 from .._numerics.units import MANY_ROWS, Rows, pad_like
 from .em import iterate_em
-from .mixture import Compress, MixtureSolver, Problem, Solution, evaluate, unevaluated
+from .mixture import Compress, MixtureSolver, Problem, Solution, evaluate, tabulated, unevaluated
 from .working_set import Background, Iterate, ascend, begin
 
+# Problems this small are solved as they are. A penalty adds one row.
+_MAX_DIRECT_ROWS, _MAX_SMALL_ELEMENTS = 4096 + 1, 2**21
 _EM_STEPS = 5
 # Keeps the dense start measurably short of optimal, so that Newton steps replace it by exact zeros.
 _EM_FLOOR = 1e-12
@@ -31,7 +33,8 @@ class Newton(MixtureSolver):
 
     Large data is first compressed into cells. Each exact pass over all units then corrects the
     compressed gradient, and the last one is the certificate, so compression costs no accuracy.
-    `max_steps` bounds the EM and Newton steps together.
+    `max_steps` bounds the EM and Newton steps together. For a family with a few smooth parameters,
+    this is Newton's method alone, without optax.
     """
 
     max_steps: int = 500
@@ -39,9 +42,12 @@ class Newton(MixtureSolver):
     def _solve(self, problem: Problem, compress: Compress, start: Array, tol: Array) -> Solution:
         xp = namespace()
         no_steps = xp.zeros((), int)
-        rows = compress(problem.rows, 1.0)
-        if rows is None:
+        size, costly = problem.rows.size, getattr(problem.likelihood, "costly", False)
+        small = size <= _MAX_DIRECT_ROWS and size * problem.width <= _MAX_SMALL_ELEMENTS
+        if small or size <= 256:
+            problem = tabulated(problem, size) if costly else problem
             return self._solve_directly(problem, start, no_steps, tol)
+        rows = compress(problem.rows, 1.0)
         first = self._solve_corrected(problem, *self._approach(problem, rows, compress, start), tol)
         # Where the cells overflowed or stand in poorly for the data, all of it takes their place.
         restart = 0.999 * first.weights + 0.001 * start
@@ -89,7 +95,10 @@ class Newton(MixtureSolver):
         """A start on the compressed `rows`. Eagerly, the first steps run on still fewer."""
 
         def on(rows: Rows) -> Problem:
-            return problem._replace(rows=pad_like(rows, problem.rows, problem.width))
+            padded = problem._replace(rows=pad_like(rows, problem.rows, problem.width))
+            small = rows.size * problem.width <= _MAX_SMALL_ELEMENTS
+            costly = getattr(problem.likelihood, "costly", False)
+            return tabulated(padded, rows.size) if small and costly else padded
 
         no_steps = namespace().zeros((), int)
         if not is_eager() or rows.size <= _COARSEN_ABOVE:

@@ -13,6 +13,8 @@ class Status(enum.IntEnum):
     IMPOSSIBLE_DATA = 4
     GRID_TOO_COARSE = 5
     GRID_MISSES_DATA = 6
+    UNIDENTIFIED = 7
+    SINGLE_UNIT = 8
 
     @property
     def message(self) -> str:
@@ -30,7 +32,7 @@ _MESSAGES = {
         "see whether gap is small enough, or raise tol"
     ),
     Status.INVALID_INPUT: "the input is invalid; run it outside jit and vmap to see which row",
-    Status.IMPOSSIBLE_DATA: "a unit's likelihood is NaN, infinite, or zero on the whole grid",
+    Status.IMPOSSIBLE_DATA: "a unit's likelihood is NaN, infinite, or zero under every prior",
     Status.GRID_TOO_COARSE: (
         "the grid has too few points to resolve the data; ask for more, "
         "or use grid=None outside jit, which takes the size from the data"
@@ -39,4 +41,9 @@ _MESSAGES = {
         "the grid does not cover the data: a unit lies about 10 standard errors or more "
         "from every grid point; widen or refine the grid, or use grid=None"
     ),
+    Status.UNIDENTIFIED: (
+        "a parameter is not identified: every value of it fits these data equally well, yet gives "
+        "other posteriors; fit.unidentified names it, and the family can hold it fixed"
+    ),
+    Status.SINGLE_UNIT: "one unit cannot show the spread of a prior; fit more units, or fix the spread",
 }

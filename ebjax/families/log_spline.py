@@ -1,0 +1,124 @@
+"""Efron's g-model: a prior on a grid whose log weights are a penalised natural spline."""
+
+import math
+import numbers
+from typing import Any
+
+from .._numerics.arrays import Check, as_number, raise_first
+from .._numerics.pytree import Array, Tree
+from .._numerics.staging import is_traced, namespace
+from .._numerics.units import Rows
+from ..data.base import Data
+from ..dist import Discrete
+from ..solvers.base import Solver
+from ..solvers.search import Starts
+from ..solvers.status import Status
+from .base import Flags
+from .grid import OnGrid, even_grid, moved_to
+from .pilot import pilot, stand_ins
+from .smooth import Marginal, Plan, Reading, SmoothFamily
+from .spline import natural_spline_basis
+from .survey import Survey
+
+
+class LogSpline(OnGrid, SmoothFamily):
+    """Weights softmax(Q α) on a grid, maximising the log-likelihood less `penalty` · ‖α‖.
+
+    Q is a natural cubic spline with `df` columns and knots at quantiles of the grid, each column
+    centred and of length 1, as in deconvolveR. `spike` adds a first column that marks the grid
+    point nearest to it. `grid` is an array, or a number of evenly spaced points over the data's
+    range, or None to take that number from the data. The fitted prior is a `Discrete`.
+    """
+
+    _static = ("size", "df")
+    df: int
+    penalty: Array
+    spike: Array | None
+
+    def __init__(self, grid: Any = None, df: int = 5, penalty: Any = 1.0, spike: Any = None) -> None:
+        if not isinstance(df, numbers.Integral) or not 1 <= df <= 100:
+            raise ValueError(f"df must be a whole number from 1 to 100, not {df!r}")
+        spike = None if spike is None else as_number("spike", spike)
+        super().__init__(grid, df=int(df), penalty=as_number("penalty", penalty), spike=spike)
+        points = self.size if self.atoms is None else len(self.atoms)
+        if points is not None and points <= df:
+            raise ValueError(f"grid has {points} points; a spline with df={df} needs more")
+        if not is_traced(self):
+            raise_first(self._checks(), "entry")
+
+    def _checks(self) -> list[Check]:
+        usable = (self.penalty >= 0) & (self.penalty < math.inf)
+        checks = [Check(~usable, "penalty", "is not a finite number >= 0")]
+        if self.spike is not None:
+            checks.append(Check(~(abs(self.spike) < math.inf), "spike", "is not finite"))
+        return checks
+
+    def _initial(self, init: Any) -> Tree:
+        if not (init is None or (isinstance(init, Discrete) and init._units() is None)):
+            raise ValueError(f"init must be an earlier fit or one Discrete prior, not {init!r}")
+        return init
+
+    def _plan(self, data: Data, rows: Rows, seen: Survey, init: Tree, solver: Solver) -> Plan:
+        xp, model = namespace(), data._model()
+        grid, coarse = self._grid(even_grid, model, rows, seen)
+        basis = natural_spline_basis(grid, self.df)
+        if self.spike is not None:
+            marked = xp.arange(len(grid)) == xp.abs(grid - self.spike).argmin()
+            # A default grid moves its nearest point onto the spike.
+            grid = xp.where(marked, self.spike, grid) if self.atoms is None else grid
+            basis = xp.concatenate([marked[:, None], basis], axis=1)
+        samples = stand_ins(model, rows, seen)
+        guide = pilot(model, samples[0], (grid.min(), grid.max()))
+        beyond = xp.abs(guide.estimates - xp.clip(guide.estimates, grid.min(), grid.max()))
+        missed = (beyond > 10 * guide.errors).any() * Status.GRID_MISSES_DATA.value
+        fault = xp.where(coarse, Status.GRID_TOO_COARSE, missed)
+        terms = _Penalised._unchecked(model, len(grid), grid, basis, self.penalty, fault)
+
+        def nearest(atoms: Array, weights: Array, floor: float) -> Array:
+            """The coordinates whose log weights best match some given ones."""
+            logs = xp.log(moved_to(grid, atoms, weights) + floor)
+            centred = basis - basis.mean(axis=0)
+            gram = centred.T @ centred + 1e-12 * xp.eye(basis.shape[1])
+            return terms.coordinates(xp.linalg.solve(gram, centred.T @ logs))
+
+        shrunk = xp.asarray([0.0, 0.03, 0.3, 0.7, 1.0])[:, None, None]
+        candidates = shrunk * nearest(guide.estimates, guide.shares, 0.1 / len(grid))
+        start = None if init is None else nearest(init.atoms, init.weights, 1e-300)
+        checks = [*self._checks(), model._unsuitable(grid, "grid")]
+        return Plan(terms, rows, samples, Starts(candidates, 1), start, checks)
+
+    def _reading(self, terms: "_Penalised", coordinates: Array, flat: Array, seen: Survey) -> Reading:
+        xp, prior = namespace(), terms.law(coordinates)
+        boundary = Flags(names=("alpha",), mask=(coordinates == 0).all()[None])
+        unidentified = Flags(names=("alpha",), mask=xp.zeros(1, bool))
+        return Reading(prior, {"alpha": terms.alpha(coordinates)}, boundary, unidentified, terms.fault)
+
+
+class _Penalised(Marginal):
+    """α is v · ‖v‖ times the grid's root size, which makes the penalty smooth at 0."""
+
+    finished = True
+    grid: Array
+    basis: Array
+    penalty: Array
+    fault: Array
+
+    def alpha(self, coordinates: Array) -> Array:
+        xp, square = namespace(), coordinates @ coordinates
+        length = xp.where(square > 0, xp.sqrt(xp.where(square > 0, square, 1.0)), 0.0)
+        return coordinates * length * len(self.grid) ** 0.5
+
+    def coordinates(self, alpha: Array) -> Array:
+        return alpha * (alpha @ alpha * len(self.grid) + 1e-300) ** -0.25
+
+    def law(self, coordinates: Array) -> Discrete:
+        logs = self.basis @ self.alpha(coordinates)
+        weights = namespace().exp(logs - logs.max())
+        return Discrete._unchecked(self.grid, weights / weights.sum())
+
+    def finish(self, coordinates: Array, sums: Array) -> Array:
+        return sums[0] - self.penalty * (coordinates @ coordinates) * len(self.grid) ** 0.5
+
+    def nearest_boundary(self, coordinates: Array) -> Array:
+        xp = namespace()
+        return xp.where(xp.abs(coordinates).max() < 1e-5, 0.0, xp.nan * coordinates)

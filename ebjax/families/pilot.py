@@ -1,0 +1,119 @@
+"""A few rows that stand in for all the data, and the rough summaries that starts are made from."""
+
+from typing import NamedTuple
+
+import jax
+
+from .._numerics.pytree import Array, Tree
+from .._numerics.staging import branch, fetch, is_eager, namespace
+from .._numerics.units import Rows, map_units, pad
+from ..data.base import Data, ScaledData
+from ..data.peak import likelihood_peak
+from ..solvers import compression
+from .survey import Survey, locate
+
+RUNGS = 32
+_SIZES = 256, 1024, 4096
+# A few parameters need far less detail than the weights of a grid do.
+_COARSENESS = 3.0
+
+
+class Pilot(NamedTuple):
+    """Each row's own estimate of θ, its standard error at the pooled estimate, and its share."""
+
+    estimates: Array
+    errors: Array
+    shares: Array
+    bounded: bool  # whether the model keeps estimates within its own domain
+
+    def centre(self, spread: Array = 0.0) -> Array:
+        """The best linear estimate of the prior's mean, for each value of its sd."""
+        xp = namespace()
+        spread = xp.asarray(spread)[..., None]
+        precisions = self.shares / ((self.errors / self.finest) ** 2 + (spread / self.finest) ** 2)
+        # Measured from one of the estimates, equal estimates give their value exactly.
+        origin = self.estimates[precisions.reshape(-1, len(self.shares))[0].argmax()]
+        return origin + precisions @ (self.estimates - origin) / precisions.sum(axis=-1)
+
+    def centres(self, spreads: Array) -> Array:
+        """For each spread, the `centre` and then the median, which outliers do not move."""
+        xp = namespace()
+        return xp.stack(xp.broadcast_arrays(self.centre(spreads), self.quantiles(0.5)), axis=1)
+
+    def quantiles(self, levels: Array) -> Array:
+        xp = namespace()
+        order = xp.argsort(xp.where(self.shares > 0, self.estimates, xp.inf))
+        reached = xp.cumsum(self.shares[order])
+        return self.estimates[order[xp.searchsorted(reached, levels * reached[-1] * (1 - 1e-9))]]
+
+    @property
+    def finest(self) -> Array:
+        xp = namespace()
+        return xp.where(self.shares > 0, self.errors, xp.inf).min()
+
+    @property
+    def noise(self) -> Array:
+        """The common standard error that would tell as much about a small prior variance."""
+        return self.finest * (self.shares @ (self.finest / self.errors) ** 4) ** -0.25
+
+    def reach(self, origin: Array) -> Array:
+        """The distance from `origin` to the furthest estimate, and at least the noise."""
+        xp = namespace()
+        distances = xp.where(self.shares > 0, xp.abs(self.estimates - origin), 0.0)
+        return xp.maximum(distances.max(), self.noise)
+
+    def spreads(self, origin: Array, count: int) -> Array:
+        """0, then values of the prior's sd from negligible to beyond the data, in equal ratios."""
+        xp, smallest = namespace(), self.noise / 5
+        ladder = smallest * (1.5 * self.reach(origin) / smallest) ** xp.linspace(0, 1, count - 1)
+        return xp.concatenate([xp.zeros(1), ladder])
+
+
+def _usable_weights(model: Data, block: Rows) -> Array:
+    return model._screened(block).weights
+
+
+def stand_ins(model: Data, rows: Rows, seen: Survey, *, cheap: bool = True) -> list[Rows]:
+    """Rows with nearly the data's likelihood, fewest first; small data stands for itself."""
+    largest = _SIZES[-1 if cheap else 0]
+
+    def padded(rows: Rows) -> Rows:
+        return pad(rows, next(size for size in _SIZES if size >= rows.size)) if is_eager() else rows
+
+    def sampled() -> Rows:
+        weights = map_units(_usable_weights, model, rows, 1)
+        return compression.thinned(rows._replace(weights=weights), largest)
+
+    if rows.size <= largest:
+        return [padded(fetch(rows))]
+    if not isinstance(model, ScaledData):
+        return [padded(sampled())]
+    cells = compression.by_moments(
+        rows, locate, model, seen.frame, rows, _COARSENESS, compression.LARGE_SLOTS
+    )
+    sample = branch((cells.weights > 0).any(), lambda: compression.thinned(cells, largest), sampled)
+    between = is_eager() and largest < cells.size < rows.size / 4
+    return [padded(sample), *([cells] if between else [])]
+
+
+def _located(shared: Tree, block: Rows) -> tuple[Array, Array, Array]:
+    model, support = shared
+    columns, weights = model._screened(block)
+    if isinstance(model, ScaledData):
+        position, width = model._locate(*columns)
+        return model._from_scale(position), width, weights
+    return *jax.vmap(lambda *row: likelihood_peak(model, support, *row))(*columns), weights
+
+
+def pilot(model: Data, rows: Rows, support: tuple[Array, Array]) -> Pilot:
+    xp = namespace()
+    width = 1 if isinstance(model, ScaledData) else 256
+    ends = tuple(xp.asarray(end, float) for end in support)
+    estimates, errors, weights = fetch(map_units(_located, (model, ends), rows, width))
+    usable = (weights > 0) & xp.isfinite(estimates) & (errors > 0) & (errors < xp.inf)
+    shares = xp.where(usable, weights, 0.0)
+    found = Pilot(xp.where(usable, estimates, 0.0), xp.where(usable, errors, 1e300), shares / shares.sum(), model._domain[0] > -xp.inf)
+    if not isinstance(model, ScaledData):
+        return found
+    slope = model._slope(found.centre())
+    return found._replace(errors=xp.where(usable & (slope > 0), found.errors * slope, found.errors))

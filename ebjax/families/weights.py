@@ -1,0 +1,110 @@
+"""What every family of mixture weights does around its solver."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from .._numerics.arrays import as_array
+from .._numerics.pytree import Array, Record, Tree
+from .._numerics.staging import namespace
+from .._numerics.units import Rows
+from ..data.base import FAR_LOG_KERNEL, Data, ScaledData
+from ..dist import Distribution
+from ..dist.law import Component
+from ..posterior.update import update_component
+from ..solvers import EM, Newton, compression, driver
+from ..solvers.mixture import Likelihood, MixtureSolver, Problem
+from ..solvers.penalty import penalised
+from ..solvers.status import Status
+from .base import Estimate, Family, Flags
+from .survey import Survey, locate
+
+
+class ComponentLikelihood(Record):
+    """Components that differ in one number. They come as those numbers, and which are in use."""
+
+    costly = True
+    model: Data
+
+    def component(self, value: Array) -> Component:
+        raise NotImplementedError
+
+    def __call__(self, components: Tree, block: Rows) -> tuple[Array, Array]:
+        (values, live), (columns, weights) = components, self.model._screened(block)
+
+        def log_kernels(*row: Array) -> Array:
+            each = jax.vmap(lambda v: update_component(self.component(v), self.model, *row)[0])
+            return jnp.where(live, each(values) - self.model._log_peak(*row), -jnp.inf)
+
+        return weights, jax.vmap(log_kernels)(*columns)
+
+
+class Weighing(NamedTuple):
+    """A fit of weights, before its components are chosen."""
+
+    model: Data
+    rows: Rows
+    seen: Survey
+    solver: MixtureSolver
+    tol: Array
+    valid: Array
+
+    def solve(
+        self,
+        likelihood: Likelihood,
+        components: Tree,
+        init: Array | None,
+        null: int = 0,
+        extra_nulls: Array | None = None,
+    ) -> driver.Outcome:
+        """The log-likelihood returned includes the penalty, and lacks the survey's constants."""
+        model, rows, seen, solver, tol, valid = self
+        scaled = isinstance(model, ScaledData)
+        problem = Problem(likelihood, components, rows, seen.total_weight, not scaled)
+        if scaled:
+            compress = partial(compression.by_moments, rows, locate, model, seen.frame)
+        else:
+            compress = partial(compression.by_members, problem)
+        if extra_nulls is None:
+            return driver.solve(problem, compress, solver, init, tol, valid=valid, argument="data")
+        pair = penalised(problem, compress, null, extra_nulls)
+        tol = tol * seen.total_weight / pair[0].total_weight
+        return driver.solve(*pair, solver, init, tol, valid=valid, argument="data", offset=1)
+
+    def estimate(
+        self, outcome: driver.Outcome, prior: Distribution, coarse: Array, **parameters: Array
+    ) -> Estimate:
+        xp = namespace()
+        missed = isinstance(self.model, ScaledData) & (outcome.lowest < FAR_LOG_KERNEL)
+        fault = xp.where(coarse, Status.GRID_TOO_COARSE, missed * Status.GRID_MISSES_DATA.value)
+        none = Flags(names=(), mask=xp.zeros(0, bool))
+        return Estimate(
+            prior=prior,
+            parameters=parameters,
+            log_likelihood=outcome.log_likelihood + self.seen.log_peak,
+            gap=outcome.gap,
+            converged=outcome.converged,
+            status=xp.where(outcome.converged, fault, outcome.status),
+            steps=outcome.steps,
+            boundary=none,
+            unidentified=none,
+        )
+
+
+class MixtureFamily(Family):
+    _solvers = (Newton, EM)
+
+    def _masses(self, prior: Any) -> tuple[Array, Array] | None:
+        """The number that tells each component apart, and the weights; None for another family."""
+        raise NotImplementedError
+
+    def _initial(self, init: Any) -> Tree:
+        if not isinstance(init, Distribution):
+            return None if init is None else as_array("init", init)
+        if init._units() is not None:
+            raise ValueError("init must be one prior, not one for each unit")
+        if jax.eval_shape(self._masses, init) is None:
+            raise ValueError(f"init must be a prior of {type(self).__name__}, not {init!r}")
+        return init

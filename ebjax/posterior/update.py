@@ -1,0 +1,169 @@
+"""Bayes' rule for one unit: the table of closed-form pairs, and mixtures on top of it."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from .._numerics.pytree import Array
+from .._numerics.special import exp, log
+from ..data.base import FAR_LOG_KERNEL, Data, ScaledData
+from ..dist import Discrete
+from ..dist.blend import Blend, Group
+from ..dist.law import Atom, Component, Law
+from . import conjugate_pairs, normal_pairs, student_pairs
+from .numerical import integrate_pair
+
+_EXACT: dict[Any, Any] = normal_pairs.PAIRS | conjugate_pairs.PAIRS
+_PAIRS: dict[Any, Any] = _EXACT | student_pairs.PAIRS
+# About how many values any other pair holds for one component.
+QUADRATURE_WIDTH = 256
+
+
+class Unit(NamedTuple):
+    posterior: Law
+    log_marginal: Array
+    far: Array  # whether the unit is about 10 standard errors or more from the prior's mass
+    impossible: Array
+
+
+def has_closed_form(model: Data, kind: type) -> bool:
+    return kind is Atom or (type(model), kind) in _EXACT
+
+
+def update_component(component: Component, model: Data, *row: Array) -> tuple[Array, Component]:
+    """The log marginal density of an informative row, and its posterior."""
+    if isinstance(component, Atom):
+        return model._log_kernel(component.loc, *row) + model._log_peak(*row), component
+    if pair := _PAIRS.get((type(model), type(component))):
+        return pair(component, *row)
+    return integrate_pair(model, component, *row)
+
+
+def _shares(groups: tuple[Group, ...], logs: list[Array]) -> tuple[list[Array], Array, Array]:
+    """Each group's joint densities over exp(shift); their total; and the shift."""
+    pairs = list(zip(groups, logs, strict=True))
+    # The likelihood may be undefined where the prior has no mass.
+    logs = [jnp.where(jnp.isnan(own) & (g.weights == 0), -jnp.inf, own) for g, own in pairs]
+    shift = -jnp.inf
+    for group, own in zip(groups, logs, strict=True):
+        held = jnp.where(group.weights > 0, jax.lax.stop_gradient(own), -jnp.inf)
+        shift = jnp.maximum(shift, held.max())
+    shift = jnp.where(shift == -jnp.inf, 0.0, shift)
+    # Weights stay out of the logarithm, which keeps the derivative at a zero weight. Its cap lets
+    # second derivatives be finite.
+    joint = [
+        group.weights * exp(jnp.where(own - shift > 300, 300.0, own - shift))
+        for group, own in zip(groups, logs, strict=True)
+    ]
+    return joint, sum(part @ jnp.ones_like(part) if part.ndim else part for part in joint), shift
+
+
+def _update_groups(
+    groups: tuple[Group, ...], model: Data, row: tuple[Array, ...]
+) -> tuple[Array, list[Group]]:
+    updated = [g.each(lambda component: update_component(component, model, *row)) for g in groups]
+    joint, total, shift = _shares(groups, [own for own, _ in updated])
+    given = [Group(part / total, new) for part, (_, new) in zip(joint, updated, strict=True)]
+    return log(total) + shift, given
+
+
+def log_marginal(prior: Law, model: Data, *row: Array) -> Array:
+    """The log marginal density of an informative row."""
+    if isinstance(prior, Component):
+        return update_component(prior, model, *row)[0]
+    return update(prior, model, row, True).log_marginal
+
+
+def _unless_uninformative(given: Group, prior: Group, informative: Array) -> list[Group]:
+    if jax.tree.structure(given) == jax.tree.structure(prior):
+        return [jax.tree.map(lambda a, b: jnp.where(informative, a, b), given, prior)]
+    return [
+        Group(jnp.where(informative, given.weights, 0.0), given.components),
+        Group(jnp.where(informative, 0.0, prior.weights), prior.components),
+    ]
+
+
+def update(
+    prior: Law, model: Data, row: tuple[Array, ...], informative: Array, *, guarded: bool = True
+) -> Unit:
+    """The posterior of one unit, which is the prior if the unit is not `informative`.
+
+    Unless `guarded`, the result for a discrete prior is faster, has no derivative, and holds only
+    for possible units that are not `far`.
+    """
+    if isinstance(prior, Discrete):
+        return _update_discrete(prior, model, row, informative, guarded=guarded)
+    if isinstance(prior, Blend):
+        groups = prior.groups
+        marginal, given = _update_groups(groups, model, row)
+    else:
+        assert isinstance(prior, Component)
+        groups = (Group(jnp.ones(()), prior),)
+        marginal, component = update_component(prior, model, *row)
+        given = [Group(jnp.ones(()), component)]
+    pairs = zip(given, groups, strict=True)
+    parts = tuple(part for pair in pairs for part in _unless_uninformative(*pair, informative))
+    alone = isinstance(prior, Component) and len(parts) == 1
+
+    low, high = hull = jax.lax.stop_gradient(prior._support())
+    far, impossible = False, ~(marginal > -jnp.inf)
+    if isinstance(model, ScaledData):
+        estimate = model._from_scale(model._locate(*row)[0])
+        kernel = sum(model._log_kernel_parts(jnp.clip(estimate, low, high), hull, *row))
+        far = ((estimate < low) | (estimate > high)) & (kernel < FAR_LOG_KERNEL)
+        if isinstance(prior, Component) and has_closed_form(model, type(prior)):
+            # A conjugate posterior exists even where the marginal density is 0 or underflows.
+            impossible = (low == high) & (kernel == -jnp.inf)
+    return Unit(
+        parts[0].components if alone else Blend._unchecked(parts),
+        jnp.where(informative, marginal, 0.0),
+        informative & far,
+        informative & impossible,
+    )
+
+
+def _guarded_likelihood(
+    prior: Discrete, model: Data, row: tuple[Array, ...], informative: Array
+) -> tuple[Array, Array]:
+    """The kernel at each atom over its largest value on the support, and that value's log."""
+    held = prior.weights > 0
+    ends = (
+        prior.atoms.min(where=held, initial=jnp.inf),
+        prior.atoms.max(where=held, initial=-jnp.inf),
+    )
+    hull = jax.lax.stop_gradient(jnp.stack(ends))
+    kernel, offset = jax.vmap(
+        lambda theta: model._log_kernel_parts(theta, hull, *row), out_axes=(0, None)
+    )(prior.atoms)
+    # The likelihood may be undefined where the prior has no mass.
+    kernel = jnp.where(informative, jnp.where(jnp.isnan(kernel) & ~held, -jnp.inf, kernel), 0.0)
+    shift = jax.lax.stop_gradient(kernel.max(where=held, initial=-jnp.inf))
+    # Rounding can leave a residue between huge equal numbers, which the comparison cannot.
+    excess = jnp.where(
+        (kernel == shift) & (shift < -1e12) & (shift > -jnp.inf), 0.0, kernel - shift
+    )
+    return exp(jnp.where(excess > 700, 700.0, excess)), shift + offset
+
+
+def _update_discrete(
+    prior: Discrete, model: Data, row: tuple[Array, ...], informative: Array, *, guarded: bool
+) -> Unit:
+    if guarded:
+        # Weights stay out of the logarithm, which keeps the derivative at a zero weight.
+        likelihood, shift = _guarded_likelihood(prior, model, row, informative)
+        joint = prior.weights * likelihood
+    else:
+        kernel = jnp.where(informative, model._log_kernels(prior.atoms, *row), 0.0)
+        joint, shift = exp(kernel + jnp.log(prior.weights)), 0.0
+    posterior = Discrete._unchecked(prior.atoms, joint)
+    density = posterior._total()
+    log_kernel = jnp.where(
+        jnp.isnan(density) & (shift == -jnp.inf), shift, jnp.log(density) + shift
+    )
+    return Unit(
+        posterior,
+        jnp.where(informative, log_kernel + model._log_peak(*row), 0.0),
+        informative & (log_kernel < FAR_LOG_KERNEL) & isinstance(model, ScaledData),
+        ~(density > 0),
+    )

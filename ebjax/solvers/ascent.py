@@ -1,0 +1,163 @@
+"""Newton steps on a smooth objective, which land exactly on a boundary and leave saddles."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from .._numerics import progress
+from .._numerics.pytree import Array
+from .._numerics.staging import branch, namespace, while_loop
+from .objective import Expansion, Objective
+
+# These are in log-likelihood for each unit.
+ROUNDING_GAP = 1e-14
+_LEAST_CURVATURE = 1e-12
+_NEGLIGIBLE = 1e-12
+_LONGEST_STEP, _SHORTEST_LENGTH = 3.0, 1e-9
+
+
+class Model(NamedTuple):
+    """What the quadratic model at a point advises."""
+
+    step: Array
+    gap: Array  # the gain that it predicts
+    whitening: Array  # columns of unit curvature
+
+
+def _model(at: Expansion) -> Model:
+    xp = namespace()
+    finite = xp.isfinite(at.value) & xp.isfinite(at.gradient).all() & xp.isfinite(at.hessian).all()
+    gradient, hessian = xp.where(finite, at.gradient, 0.0), xp.where(finite, at.hessian, 0.0)
+    scale = xp.maximum(xp.abs(xp.diagonal(hessian)), _LEAST_CURVATURE) ** -0.5
+    bends, axes = xp.linalg.eigh(-hessian * scale * scale[:, None])
+    axes = axes * scale[:, None]
+    squared_lengths = (axes * axes).sum(axis=0)
+    curvature = xp.maximum(xp.abs(bends), xp.maximum(_LEAST_CURVATURE * squared_lengths, 1e-13))
+    slopes = gradient @ axes
+    moves = slopes / curvature
+    # At a saddle the slope says nothing. If the quartic term is of order 1, a direction that bends
+    # upward by c peaks about √c away, about c² higher.
+    rising = xp.minimum(xp.maximum(-bends, 0.0) / squared_lengths, 1.0)
+    rising = xp.where(rising * rising > ROUNDING_GAP, rising, 0.0)
+    escape = xp.sqrt(rising / squared_lengths) / 2
+    moves = xp.where(xp.abs(moves) < escape, xp.where(slopes < 0, -escape, escape), moves)
+    gap = (slopes * slopes / curvature / 2 + rising * rising / 4).sum()
+    step = axes @ moves
+    step *= _LONGEST_STEP / xp.maximum(xp.abs(step).max(initial=0.0), _LONGEST_STEP)
+    whitening = axes / xp.sqrt(xp.maximum(curvature, squared_lengths / 100))
+    return Model(step, xp.where(finite, gap, xp.inf), whitening)
+
+
+def _snapped(objective: Objective, coordinates: Array, at: Expansion) -> Array:
+    """With each coordinate on its boundary if that is near and costs nothing."""
+    xp = namespace()
+    boundary = objective.terms.nearest_boundary(coordinates)
+    distance = xp.abs(coordinates - boundary)
+    cost = xp.abs(xp.diagonal(at.hessian)) * distance * distance
+    return xp.where((distance < 0.01) & (cost < _NEGLIGIBLE), boundary, coordinates)
+
+
+class Summit(NamedTuple):
+    coordinates: Array
+    at: Expansion
+    gap: Array
+    steps: Array
+
+    @classmethod
+    def nowhere(cls, coordinates: Array) -> "Summit":
+        xp = namespace()
+        nan, vector = xp.full((), xp.nan, float), xp.nan * coordinates
+        at = Expansion(nan, vector, vector * vector[:, None], nan, vector)
+        return cls(vector, at, nan, xp.zeros((), int))
+
+    def or_else(self, condition: Array, other: "Summit") -> "Summit":
+        return branch(condition, lambda: self, lambda: other)
+
+
+# leap(coordinates, whitening) -> (better coordinates, steps taken, the gap above which to give up)
+Leap = Callable[[Array, Array], tuple[Array, Array, Array]]
+
+
+class _State(NamedTuple):
+    coordinates: Array
+    at: Expansion
+    model: Model
+    length: Array  # of the next trial, as a share of the model's step
+    steps: Array
+    visits: Array
+    patience: Array  # the largest gap from which to go on
+
+
+def climb(
+    objective: Objective, start: Array, aim: Array, steps: Array, max_steps: Array, leap: Leap | None = None
+) -> Summit:
+    """Take steps until the model predicts a gain of at most `aim`. The first may be a `leap`.
+
+    The last step, once it is that small, is taken on the model's word and costs no pass.
+    """
+    xp, size = namespace(), len(start)
+    aim = xp.maximum(aim, ROUNDING_GAP)
+
+    def newton_trial(state: _State) -> tuple[Array, Array, Array]:
+        trial = state.coordinates + state.length * state.model.step
+        trial = xp.where(state.visits > 0, _snapped(objective, trial, state.at), trial)
+        return trial, (state.visits > 0).astype(int), state.patience
+
+    def visit(state: _State) -> _State:
+        leaping = (state.visits == 1) & (leap is not None)
+        if leap is None:
+            trial, taken, patience = newton_trial(state)
+        else:
+            trial, taken, patience = branch(
+                leaping,
+                lambda: leap(state.coordinates, state.model.whitening),
+                lambda: newton_trial(state),
+            )
+        at = objective.expansion(trial)
+        model = _model(at)
+        progress.report_gap(model.gap)
+        gain, predicted = at.value - state.at.value, state.at.gradient @ (trial - state.coordinates)
+        # Near the top, rounding in the value hides gains that the gradient still shows.
+        level = (gain > -1e-9 * (1 + xp.abs(at.value))) & (state.model.gap < 1e-8)
+        better = (gain > 1e-4 * xp.maximum(predicted, 0.0)) | (level & (model.gap < state.model.gap / 2))
+        counts = state.steps + taken, state.visits + 1, patience
+        shorter = xp.where(leaping, 1.0, state.length / 4)
+        return branch(
+            (state.visits == 0) | (better & (model.gap < xp.inf)),
+            lambda: _State(trial, at, model, xp.ones(()), *counts),
+            lambda: _State(state.coordinates, state.at, state.model, shorter, *counts),
+        )
+
+    def proceed(state: _State) -> Array:
+        unfinished = (state.model.gap > aim) & (state.model.gap < state.patience)
+        able = (state.length > _SHORTEST_LENGTH) & (state.steps < max_steps)
+        return (state.visits == 0) | (unfinished & able)
+
+    zero, vector, matrix = xp.zeros(()), xp.zeros(size), xp.zeros((size, size))
+    nothing = Expansion(zero, vector, matrix, zero, vector), Model(vector, zero, matrix)
+    first = _State(start, *nothing, zero, xp.asarray(steps, int), xp.zeros((), int), zero + xp.inf)
+    coordinates, at, model, _, steps, _, _ = while_loop(proceed, visit, first)
+
+    trusted = (model.gap <= aim) & (xp.abs(model.step).max(initial=0.0) < 0.01)
+    last = _snapped(objective, coordinates + xp.where(trusted, model.step, 0.0), at)
+    move = last - coordinates
+    curving = xp.where(trusted, move @ at.hessian @ move / 2, 0.0)
+    at = at._replace(
+        value=at.value + xp.where(trusted, at.gradient @ move, 0.0) + curving,
+        log_likelihood=at.log_likelihood
+        + xp.where(trusted, at.score @ move, 0.0)
+        + curving * objective.total_weight,
+    )
+    return Summit(last, at, model.gap, steps)
+
+
+def flat_coordinates(objective: Objective, summit: Summit) -> Array:
+    """The coordinates that the objective does not depend on, each with the others held."""
+    xp, at = namespace(), summit.coordinates
+    suspect = xp.abs(xp.diagonal(summit.at.hessian)) < 1e-9
+
+    def probe() -> Array:
+        moved = at + xp.diag(xp.where(xp.abs(at) > 0.5, -at / 2, 1.0))
+        values = objective.values(xp.concatenate([at[None], moved]))
+        return suspect & (xp.abs(values[1:] - values[0]) < 1e-11 * (1 + xp.abs(values[0])))
+
+    return branch(suspect.any(), probe, lambda: suspect)

@@ -1,0 +1,124 @@
+"""A smooth objective in a few coordinates, and the passes over units that evaluate it."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from .._numerics.pytree import Array, Record, Tree
+from .._numerics.staging import compiled, fetch, namespace
+from .._numerics.units import Rows, fold_units
+
+
+class Terms(Record):
+    """The objective, as `finish` of `count` sums over units. The first sum is the log-likelihood.
+
+    Coordinates are scaled so that a step of 1 is large, and the objective is even about each
+    boundary of a parameter. So an optimum on a boundary is an ordinary stationary point.
+    """
+
+    count = 1
+    width = 1  # about how many values one unit holds
+    finished = False  # whether `finish` does more than take the first sum
+
+    def by_unit(self, coordinates: Array, block: Rows) -> tuple[Array, Array]:
+        """Row weights, and finite terms of shape (count, rows)."""
+        raise NotImplementedError
+
+    def finish(self, coordinates: Array, sums: Array) -> Array:
+        return sums[0]
+
+    def nearest_boundary(self, coordinates: Array) -> Array:
+        """For each coordinate, NaN if it has none."""
+        raise NotImplementedError
+
+
+class Expansion(NamedTuple):
+    """The objective for each unit of weight, to second order."""
+
+    value: Array
+    gradient: Array
+    hessian: Array
+    log_likelihood: Array  # the total, without any penalty
+    score: Array  # its gradient
+
+
+def _sums(terms: Terms, coordinates: Array, block: Rows) -> Array:
+    weights, values = terms.by_unit(coordinates, block)
+    return jnp.where(weights > 0, values, 0.0) @ weights
+
+
+def _second_order(function: Callable[[Array], Array], at: Array) -> tuple[Array, Array, Array]:
+    def first_order(at: Array) -> tuple[Array, Tree]:
+        slope, value = jax.jacfwd(lambda at: (function(at),) * 2, has_aux=True)(at)
+        return slope, (value, slope)
+
+    curvature, (value, slope) = jax.jacfwd(first_order, has_aux=True)(at)
+    return value, slope, curvature
+
+
+def _add_expansion(shared: Tree, totals: Tree, block: Rows) -> tuple[Tree, None]:
+    terms, coordinates = shared
+    return _add(totals, _second_order(lambda at: _sums(terms, at, block), coordinates)), None
+
+
+def _add_sums(shared: Tree, totals: Array, block: Rows) -> tuple[Array, None]:
+    return totals + _sums(*shared, block), None
+
+
+def _add_candidates(shared: Tree, totals: Array, block: Rows) -> tuple[Array, None]:
+    terms, candidates = shared
+    return totals + jax.vmap(lambda at: _sums(terms, at, block))(candidates), None
+
+
+_add = functools.partial(jax.tree.map, operator.add)
+
+
+@compiled
+def _finished_expansion(terms: Terms, at: Array, sums: Tree) -> Tree:
+    def near(move: Array) -> Array:
+        return terms.finish(at + move, sums[0] + (sums[1] + sums[2] @ move / 2) @ move)
+
+    return _second_order(near, jnp.zeros_like(at))
+
+
+@compiled
+def _finished_values(terms: Terms, candidates: Array, sums: Array) -> Array:
+    return jax.vmap(terms.finish)(candidates, sums)
+
+
+class Objective(NamedTuple):
+    terms: Terms
+    rows: Rows
+    total_weight: Array
+
+    def _fold(self, step: Callable[..., Tree], at: Array, zero: Tree, copies: int) -> Tree:
+        width = self.terms.width * copies
+        return fold_units(step, (self.terms, at), zero, self.rows, merge=_add, width=width, keep=False)[0]
+
+    def value(self, coordinates: Array) -> Array:
+        """For tracing and differentiating."""
+        sums = self._fold(_add_sums, coordinates, jnp.zeros(self.terms.count), 1)
+        return self.terms.finish(coordinates, sums) / self.total_weight
+
+    def values(self, candidates: Array) -> Array:
+        """One pass for all rows of `candidates`. An undefined value is -inf."""
+        xp = namespace()
+        zero = xp.zeros((len(candidates), self.terms.count))
+        sums = self._fold(_add_candidates, candidates, zero, len(candidates))
+        totals = fetch(_finished_values(self.terms, candidates, sums)) if self.terms.finished else sums[:, 0]
+        return xp.where(totals < xp.inf, totals / self.total_weight, -xp.inf)
+
+    def expansion(self, coordinates: Array) -> Expansion:
+        xp, size = namespace(), len(coordinates)
+        zero = tuple(xp.zeros((self.terms.count, *[size] * order)) for order in range(3))
+        sums = self._fold(_add_expansion, coordinates, zero, 1 + size)
+        if self.terms.finished:
+            totals = fetch(_finished_expansion(self.terms, coordinates, sums))
+        else:
+            totals = [part[0] for part in sums]
+        value, gradient, hessian = (part / self.total_weight for part in totals)
+        return Expansion(value, gradient, hessian, sums[0][0], sums[1][0])
