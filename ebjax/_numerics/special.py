@@ -13,8 +13,18 @@ _LOG_OF_ZERO = -1e200
 
 # The [5/5] Padé approximant of 2**r, whose denominator is this polynomial at -r.
 _EXP2 = [c * math.log(2) ** k for k, c in enumerate([1, 1 / 2, 1 / 9, 1 / 72, 1 / 1008, 1 / 30240])]
-# (2·atanh(s) − 2s) / s³, in s².
-_ATANH = [2 / order for order in range(3, 21, 2)]
+# A least-squares fit of (log(1 + r) − r) / r² for 1 + r between 1/√2 and √2.
+# fmt: off
+_LOG_NUMERATOR = [
+    -0.49999999999999983, -1.2825341977126354, -1.192564270435686, -0.4848456679201904,
+    -0.08107661012613293, -0.003952004043757048,
+]
+_LOG_DENOMINATOR = [
+    1.0, 3.231735062091938, 4.039618582265907, 2.4469028596382802, 0.7329731937213777,
+    0.09741807200593969, 0.004033275602148361,
+]
+# fmt: on
+_SMALLEST = 2.0**-1022
 _ROOT_HALF_BITS = 0x3FE6A09E667F3BCD
 
 
@@ -60,16 +70,16 @@ def _log_on_cpu(x: Array, excess: Array | None = None) -> Array:
     rest = jax.lax.bitcast_convert_type((bits & (2**52 - 1)) + _ROOT_HALF_BITS, jnp.float64) - 1
     if excess is not None:
         rest = jnp.where(power == 0, excess, rest)
-    s = rest / (2 + rest)
-    value = power * math.log(2) + (rest - s * (rest - s * s * polynomial(s * s, _ATANH)))
+    curve = rest * rest * polynomial(rest, _LOG_NUMERATOR) / polynomial(rest, _LOG_DENOMINATOR)
+    value = power * math.log(2) + (rest + curve)
     # The division gives the infinities and NaN, and like that of `exp` prevents recomputation.
-    limit = jnp.where(x >= 0, 0.0, jnp.nan)
-    return jnp.where(x == 0, -1.0, value) / jnp.where((x > 0) & (x < jnp.inf), 1.0, limit)
+    divisor = jnp.where((x >= _SMALLEST) & (x < jnp.inf), 1.0, jnp.where(x >= 0, 0.0, jnp.nan))
+    return jnp.where(x < _SMALLEST, -1.0, value) / divisor
 
 
 @jax.custom_jvp
 def log(x: Array) -> Array:
-    """Float64 `log` to 2 ulp, in a form that vectorises."""
+    """Float64 `log` to 2 ulp, in a form that vectorises. On CPU, subnormal numbers count as 0."""
     return jax.lax.platform_dependent(jnp.asarray(x, float), cpu=_log_on_cpu, default=jnp.log)
 
 

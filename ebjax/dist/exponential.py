@@ -1,0 +1,107 @@
+"""The exponential and Laplace distributions."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax.numpy as jnp
+
+from .._numerics.arrays import Check
+from .._numerics.gaussian import magnitude
+from .._numerics.pytree import Array
+from .._numerics.special import exp, log, log1p
+from .base import Distribution
+from .blend import blend
+from .law import Component, Law
+from .normal import location_scale_checks
+from .uniform import clamp, step_outside
+
+
+class HalfLine(Component):
+    """θ = loc + scale · Exp(1). A negative scale points left."""
+
+    _chart_range = (0.0, jnp.inf)
+    loc: Array
+    scale: Array
+
+    def _moments(self) -> tuple[Array, Array]:
+        return self.loc + self.scale, self.scale * self.scale
+
+    def _tails(self, t: Array) -> tuple[Array, Array]:
+        def split(t: Array) -> tuple[Array, Array]:
+            u = (t - self.loc) / jnp.where(self.scale == 0, 1.0, self.scale)
+            outer = exp(-u)
+            # The derivative of expm1 cancels far out.
+            return jnp.where(u < 1, -jnp.expm1(-u), 1 - outer), outer
+
+        return self._tails_from(split, t, 750 * magnitude(self.scale))
+
+    def _tails_from(
+        self, split: Callable[[Array], tuple[Array, Array]], t: Array, reach: Array
+    ) -> tuple[Array, Array]:
+        """The tails of a law on this support whose mass lies within `reach` of `loc`.
+
+        `split` gives the mass between `loc` and a point in that range, and the mass beyond. Only
+        the right-hand half owns `loc`, so that two halves give the density there once.
+        """
+        left, under = self.scale < 0, t < self.loc
+        inside = (left == under) & (jnp.abs(t - self.loc) < reach)
+        inner, outer = split(jnp.where(inside, t, self.loc))
+        below, above = jnp.where(left, outer, inner), jnp.where(left, inner, outer)
+        return step_outside(inside, under, below, above)
+
+    def _support(self) -> tuple[Array, Array]:
+        low = jnp.where(self.scale < 0, -jnp.inf, self.loc)
+        return low, jnp.where(self.scale > 0, jnp.inf, self.loc)
+
+    def _quantile(self, q: Array) -> Array:
+        left = self.scale < 0
+        bounded = q != jnp.where(left, 0.0, 1.0)
+        from_left = log(jnp.where(bounded & left, q, 1.0))
+        from_right = log1p(-jnp.where(bounded & ~left, q, 0.0))
+        end = jnp.where(left, *self._support())
+        return jnp.where(bounded, self.loc - self.scale * (from_left + from_right), end)
+
+    def _from_chart(self, u: Array) -> tuple[Array, Array]:
+        return self.loc + self.scale * u, -u
+
+    def _to_chart(self, theta: Array) -> Array:
+        return clamp((theta - self.loc) / jnp.where(self.scale == 0, 1.0, self.scale), 0.0, jnp.inf)
+
+
+class Exponential(Distribution):
+    """θ = `loc` + `scale` · Exp(1), with each parameter a number or of shape (N,).
+
+    Scale 0 puts all mass at `loc`.
+    """
+
+    loc: Array
+    scale: Array
+
+    def __init__(self, loc: Any, scale: Any) -> None:
+        super().__init__(loc=loc, scale=scale)
+
+    def _checks(self) -> Iterator[Check]:
+        return location_scale_checks(self.loc, self.scale)
+
+    def _law(self) -> Law:
+        return HalfLine._unchecked(self.loc, self.scale)
+
+
+class Laplace(Distribution):
+    """Density exp(−|θ − `loc`| / `scale`) / (2 · `scale`); parameters are numbers or of shape (N,).
+
+    Scale 0 puts all mass at `loc`.
+    """
+
+    loc: Array
+    scale: Array
+
+    def __init__(self, loc: Any, scale: Any) -> None:
+        super().__init__(loc=loc, scale=scale)
+
+    def _checks(self) -> Iterator[Check]:
+        return location_scale_checks(self.loc, self.scale)
+
+    def _law(self) -> Law:
+        halves = [HalfLine._unchecked(self.loc, scale) for scale in (self.scale, -self.scale)]
+        return blend([0.5, 0.5], halves)

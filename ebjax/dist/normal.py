@@ -1,0 +1,61 @@
+"""The normal distribution."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .._numerics.arrays import Check
+from .._numerics.gaussian import UNDERFLOW, magnitude, normal_tails
+from .._numerics.pytree import Array
+from .._numerics.special import LOG_2PI
+from .base import Distribution, finite
+from .law import Component
+
+
+class Normal(Distribution, Component):
+    """Mean `loc` and standard deviation `scale`, each a number or of shape (N,).
+
+    Scale 0 puts all mass at `loc`.
+    """
+
+    loc: Array
+    scale: Array  # as a component, of either sign
+
+    def __init__(self, loc: Any, scale: Any) -> None:
+        super().__init__(loc=loc, scale=scale)
+
+    def _checks(self) -> Iterator[Check]:
+        return location_scale_checks(self.loc, self.scale)
+
+    def _moments(self) -> tuple[Array, Array]:
+        return self.loc, self.scale * self.scale
+
+    def _tails(self, t: Array) -> tuple[Array, Array]:
+        offset, sd = t - self.loc, magnitude(self.scale)
+        near = jnp.abs(offset) < UNDERFLOW * sd
+        z = jnp.where(near, offset, 0.0) * (1 / jnp.where(sd == 0, 1.0, sd))
+        return normal_tails(jnp.where(near, z, jnp.where(offset < 0, -UNDERFLOW, UNDERFLOW)))
+
+    def _support(self) -> tuple[Array, Array]:
+        point = self.scale == 0
+        return jnp.where(point, self.loc, -jnp.inf), jnp.where(point, self.loc, jnp.inf)
+
+    def _quantile(self, q: Array) -> Array:
+        inside = (q > 0) & (q < 1)
+        z = jax.scipy.special.ndtri(jnp.where(inside, q, 0.5))
+        end = jnp.where(q > 0, *self._support()[::-1])
+        return jnp.where(inside, self.loc + magnitude(self.scale) * z, end)
+
+    def _from_chart(self, u: Array) -> tuple[Array, Array]:
+        return self.loc + self.scale * u, -0.5 * (u * u + LOG_2PI)
+
+    def _to_chart(self, theta: Array) -> Array:
+        return (theta - self.loc) / jnp.where(self.scale == 0, 1.0, self.scale)
+
+
+def location_scale_checks(loc: Array, scale: Array) -> Iterator[Check]:
+    yield finite("loc", loc)
+    yield finite("scale", scale)
+    yield Check(scale < 0, "scale", "is negative")
