@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from .._numerics.pytree import Array, Record
+from .._numerics.quadrature import expectation
 from .quantile import invert_cdf
 
 
@@ -64,6 +65,9 @@ class Component(Law):
     def _to_chart(self, theta: Array) -> Array:
         """The inverse map, clipped to `_chart_range`; any value in it for a collapsed component."""
         raise NotImplementedError
+
+    def _expect(self, function: Callable[[Array], Array]) -> Array:
+        return expectation(self, function)
 
 
 class Atom(Component):
