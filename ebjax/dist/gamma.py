@@ -1,0 +1,154 @@
+"""The gamma distribution."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._numerics.arrays import Check
+from .._numerics.incomplete import LARGEST_SHAPE, gamma_tails
+from .._numerics.log_gamma import capped, log_gamma_kernel, log_ratio, stirling_remainder
+from .._numerics.pytree import Array
+from .._numerics.special import LOG_2PI, exp
+from .._numerics.staging import is_traced, namespace
+from .base import Distribution
+from .law import Component
+
+
+class Collapsible(Distribution):
+    """Two positive parameters, and a `point` with all the mass where the first is infinite."""
+
+    def _collapsed(self) -> Array:
+        return getattr(self, self._fields[0]) == math.inf
+
+    def _parameter_checks(self, top: float) -> Iterator[Check]:
+        *names, point = self._fields
+        place = getattr(self, point)
+        excused = self._collapsed() & (place is not None)
+        for name in names:
+            yield Check(positive(name, getattr(self, name)).failed & ~excused, name, _NOT_POSITIVE)
+        if place is not None:
+            inside = (place >= 0) & (place <= top) & (place < math.inf)
+            yield Check(excused & ~inside, point, f"is not a finite value in [0, {top}]")
+
+    def _shown(self) -> dict[str, Any]:
+        shown = super()._shown()
+        first = shown[self._fields[0]]
+        if is_traced(first) or not np.any(np.asarray(first) == math.inf):
+            del shown["point"]
+        return shown
+
+
+class Gamma(Collapsible):
+    """Density proportional to θ^(shape - 1) exp(-rate · θ). Each is a number or has shape (N,).
+
+    A fitted one may have collapsed: where `shape` is infinite, all mass is at `point`.
+    """
+
+    shape: Array
+    rate: Array
+    point: Array | None
+
+    def __init__(self, shape: Any, rate: Any) -> None:
+        super().__init__(shape=shape, rate=rate)
+
+    def _checks(self) -> Iterator[Check]:
+        return self._parameter_checks(math.inf)
+
+    def _law(self) -> "GammaByMean":
+        mean = self.shape / self.rate if self.point is None else self._mean_or_point()
+        return GammaByMean._unchecked(mean, spread_of(self.shape))
+
+    def _mean_or_point(self) -> Array:
+        shape, rate = (jnp.where(self._collapsed(), 1.0, a) for a in (self.shape, self.rate))
+        return jnp.where(self._collapsed(), self.point, shape / rate)
+
+
+class GammaByMean(Component):
+    """The gamma law of shape 1 / spread²: a point if `mean` or `spread` is 0."""
+
+    mean: Array
+    spread: Array
+
+    def _published(self) -> Gamma:
+        xp = namespace()
+        collapsed = (self.mean == 0) | (self.spread**2 == 0)
+        mean, spread = (xp.where(collapsed, 1.0, a) for a in (self.mean, self.spread))
+        shape, rate = (xp.where(collapsed, xp.inf, a / spread**2) for a in (1.0, 1 / mean))
+        return Gamma._unchecked(shape, rate, self.mean)
+
+    def _moments(self) -> tuple[Array, Array]:
+        return self.mean, (self.mean * self.spread) ** 2
+
+    def _tails(self, t: Array) -> tuple[Array, Array]:
+        return gamma_tails(shape_of(self.spread), self.mean, t)
+
+    def _support(self) -> tuple[Array, Array]:
+        return positive_support(self.mean, self.spread)
+
+    def _from_chart(self, u: Array) -> tuple[Array, Array]:
+        ratio, log_density = unit_gamma(u, self.spread)
+        return self.mean * ratio, log_density
+
+    def _to_chart(self, theta: Array) -> Array:
+        return log_coordinate(theta, self.mean, self.spread)
+
+    def _sample(self, key: Array, n: int) -> Array:
+        return self.mean * jnp.exp(log_unit_gamma_draws(key, self.spread, n))
+
+
+_NOT_POSITIVE = "is not positive and finite"
+
+
+def positive(name: str, values: Array) -> Check:
+    return Check(~((values > 0) & (values < math.inf)), name, _NOT_POSITIVE)
+
+
+def shape_of(spread: Array) -> Array:
+    """1 / spread², held at a size that no tail can tell from a larger one, but infinite at 0."""
+    tiny = jnp.abs(spread) < LARGEST_SHAPE**-0.5
+    held = jnp.where(spread == 0, jnp.inf, LARGEST_SHAPE)
+    return jnp.where(tiny, held, jnp.where(tiny, 1.0, spread) ** -2)
+
+
+def spread_of(shape: Array) -> Array:
+    collapsed = shape == jnp.inf
+    return jnp.where(collapsed, 0.0, 1 / jnp.sqrt(jnp.where(collapsed, 1.0, shape)))
+
+
+def magnitude(spread: Array) -> Array:
+    """|spread| with slope 1 at 0. An integral over a chart is even in it, and so stays smooth."""
+    return jnp.where(spread < 0, -spread, spread)
+
+
+def positive_support(centre: Array, spread: Array) -> tuple[Array, Array]:
+    collapsed = (centre == 0) | (spread == 0)
+    return jnp.where(collapsed, centre, 0.0), jnp.where(collapsed, centre, jnp.inf)
+
+
+def unit_gamma(u: Array, spread: Array) -> tuple[Array, Array]:
+    """A gamma variable of mean 1 whose log is |spread| · u, and the log density of u."""
+    width, peak = magnitude(spread), -stirling_remainder(spread * spread) - LOG_2PI / 2
+    return exp(capped(width * u)), log_gamma_kernel(u, width) + peak
+
+
+def log_coordinate(theta: Array, centre: Array, spread: Array) -> Array:
+    """log(theta / centre) / |spread|."""
+    collapsed = (centre == 0) | (spread == 0)
+    smooth = ~collapsed & (theta > 0) & (theta < jnp.inf)
+    top, bottom, spread = (jnp.where(smooth, a, 1.0) for a in (theta, centre, spread))
+    end = jnp.where(collapsed, 0.0, jnp.where(theta > 0, jnp.inf, -jnp.inf))
+    return jnp.where(smooth, log_ratio(top, bottom, top - bottom) / magnitude(spread), end)
+
+
+def log_unit_gamma_draws(key: Array, spread: Array, n: int) -> Array:
+    """Logs of gamma draws of mean 1."""
+    # Rejection sampling loses its digits where the cube root is normal to within 1e-10.
+    narrow = jnp.abs(spread) < 1e-5
+    shape, small = jnp.where(narrow, 1.0, spread) ** -2, jnp.where(narrow, magnitude(spread), 0.0)
+    cube_root = small * (jax.random.normal(key, (n,)) - small / 3) / 3
+    exact = jax.random.loggamma(key, shape, (n,)) - jnp.log(shape)
+    return jnp.where(narrow, 3 * jnp.log1p(cube_root), exact)
