@@ -262,6 +262,12 @@ def test_any_scale_of_data(kind, unit):
     assert np.isfinite(slopes).all()
 
 
+@pytest.mark.parametrize(("kind", "variance"), [(Normal, 1), (Uniform, 1 / 12), (HalfLine, 1)])
+def test_variance_under_extreme_errors(kind, variance):
+    values = summaries(kind)([(0, 1, 0.5, 1e200), (0, 1, 0.5, 1e-200)], np.zeros(2))[0]
+    assert_allclose(values[:, 1], [variance, 0], rtol=1e-14)
+
+
 X = np.array([-2.0, -1, 0, 1, 4])
 
 

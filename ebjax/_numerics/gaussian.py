@@ -178,8 +178,8 @@ class Window:
         side = jnp.where(self.negative, -1.0, 1.0)
         return side * by_start, side * by_end, jnp.where(self._reversed, -by_width, by_width)
 
-    def moments(self) -> tuple[Array, Array]:
-        """The mean, measured from the point nearest to 0, and the variance."""
+    def moments(self, unit: Array) -> tuple[Array, Array]:
+        """For z · `unit`: the mean, measured from the point nearest to 0, and the variance."""
         ratios = zip(*map(mills_ratios, self._distances), strict=True)
         (near0, far0), (near1, far1), (near2, far2) = (self._near_first(*pair) for pair in ratios)
         per_mass = 1 / self._wide_mass(near0, far0)
@@ -196,9 +196,9 @@ class Window:
         lean, square = self._narrow_moments()
         centre = jnp.where(self.straddles, self._middle, self._half)
         mean = jnp.where(self._narrow, centre + self._half * lean, first)
-        spread = self._half * self._half * (square - lean * lean)
-        variance = jnp.where(self._narrow, spread, second - first * first)
-        return jnp.where(self.negative, -mean, mean), variance
+        spread = (unit * self._half) ** 2 * (square - lean * lean)
+        variance = jnp.where(self._narrow, spread, unit * (unit * (second - first * first)))
+        return unit * jnp.where(self.negative, -mean, mean), variance
 
 
 @jax.custom_jvp

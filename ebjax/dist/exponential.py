@@ -57,7 +57,7 @@ class HalfLine(Component):
         left = self.scale < 0
         bounded = q != jnp.where(left, 0.0, 1.0)
         from_left = log(jnp.where(bounded & left, q, 1.0))
-        from_right = log1p(-jnp.where(bounded & ~left, q, 0.0))
+        from_right = log1p(-jnp.where(bounded & (self.scale >= 0), q, 0.0))
         end = jnp.where(left, *self._support())
         return jnp.where(bounded, self.loc - self.scale * (from_left + from_right), end)
 

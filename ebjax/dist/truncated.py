@@ -55,8 +55,8 @@ class TruncatedNormal(Component):
         return log_average_bell(*self._standardised()) - (0.5 * LOG_2PI + log(self.se))
 
     def _moments(self) -> tuple[Array, Array]:
-        mean, variance = self._window().moments()
-        return self._mode() + self.se * mean, self.se * (self.se * variance)
+        mean, variance = self._window().moments(self.se)
+        return self._mode() + mean, variance
 
     def _tails(self, t: Array) -> tuple[Array, Array]:
         inside = (self.low <= t) & (t < self.high)
@@ -187,11 +187,11 @@ class TruncatedHalfLine(Component):
 
     def _moments(self) -> tuple[Array, Array]:
         shape = _shape(*self._standardised())
-        edge = self.scale * shape.mean
+        edge, depth = self.scale * shape.mean, jnp.where(shape.push > 0, shape.depth, 0.0)
         offset = jnp.where(shape.interior, self._signed_se() * shape.push, edge)
         variance = jnp.where(
             shape.interior,
-            self.se * self.se * (1 - shape.push * (shape.push + shape.depth)),
+            self.se * self.se * (1 - shape.push * (shape.push + depth)),
             edge * (self.scale * (shape.weighted_mean - shape.mean)),
         )
         return self._mode(shape) + offset, variance
