@@ -59,12 +59,9 @@ class Gamma(Collapsible):
         return self._parameter_checks(math.inf)
 
     def _law(self) -> "GammaByMean":
-        mean = self.shape / self.rate if self.point is None else self._mean_or_point()
+        collapsed, point = self._collapsed(), 0.0 if self.point is None else self.point
+        mean = jnp.where(collapsed, point, self.shape) / jnp.where(collapsed, 1.0, self.rate)
         return GammaByMean._unchecked(mean, spread_of(self.shape))
-
-    def _mean_or_point(self) -> Array:
-        shape, rate = (jnp.where(self._collapsed(), 1.0, a) for a in (self.shape, self.rate))
-        return jnp.where(self._collapsed(), self.point, shape / rate)
 
 
 class GammaByMean(Component):
