@@ -87,6 +87,8 @@ def posterior(model, prior, fields, row, t=None):
 
     with np.errstate(all="ignore"):
         edges = np.r_[around(centre, width), inverse(around(peak, error / 8)), ends]
+        if prior in ("uniform", "half"):
+            edges = np.r_[edges, around(ends[0], width / 1e9), around(ends[1], width / 1e9)]
         for _ in range(3):
             s, _ = rule(edges)
             height = joint(s)[1]

@@ -23,7 +23,8 @@ from .special import exp, log
 # Lobatto's nodes leave no gap at a panel's ends for a jump to hide in. The outer two move just
 # inside, off any singularity, and the weights are those of the interpolating polynomial.
 _ORDER = 16
-NODES = np.r_[-1 + 1e-9, legendre.Legendre.basis(_ORDER - 1).deriv().roots(), 1 - 1e-9]
+_INNER_NODES = np.sort(legendre.Legendre.basis(_ORDER - 1).deriv().roots().real)
+NODES = np.r_[-1 + 1e-9, _INNER_NODES, 1 - 1e-9]
 TO_LEGENDRE = np.linalg.inv(legendre.legvander(NODES, _ORDER - 1))
 WEIGHTS = 2 * TO_LEGENDRE[0]
 
@@ -147,6 +148,24 @@ def _extent(weigh: Callable[[Array], Array], modes: Summit, ends: Array, floor: 
     return origin + sides * jax.lax.fori_loop(0, 8, halve, bracket)[1]
 
 
+def _with_shoulder(modes: Summit, hint: Hint, extent: Array) -> Summit:
+    """A hint that makes no second mode may still make a bump in a tail, and so takes its place."""
+    alone = jnp.abs(modes.place[1] - modes.place[0]) <= 3 * modes.width[1]
+    apart = jnp.abs(hint.place - modes.place[0]) > 6 * hint.width
+    used = (
+        alone
+        & apart
+        & (hint.place > extent[0])
+        & (hint.place < extent[1])
+        & np.array([False, True])
+    )
+    place, width = (
+        jnp.where(used, hint.place, modes.place),
+        jnp.where(used, hint.width, modes.width),
+    )
+    return Summit(place, modes.height, width)
+
+
 def _first_edges(mesh: Mesh, modes: Summit, extent: Array, ends: Array, plan: Plan) -> Array:
     other = jnp.clip(modes.place[1] + modes.width[1] * _AROUND_A_MODE, extent[0], extent[1])
     # A rough integrand may have further modes anywhere in the bulk of the chart.
@@ -204,6 +223,7 @@ def choose_mesh(
     target: Any,
     ends: Array,
     modes: Summit,
+    hint: Hint | None,
     plan: Plan,
     watched: Callable[[Array], Array] | None = None,
 ) -> tuple[Mesh, Array]:
@@ -232,6 +252,8 @@ def choose_mesh(
         return size, residue * jnp.sqrt(residue / jnp.where(size > 0, size, 1.0))
 
     extent = _extent(weigh, modes, ends, plan.floor)
+    if hint is not None:
+        modes = _with_shoulder(modes, stop_gradient(hint), extent)
     edges, masses = _bisect(assess, _first_edges(mesh, modes, extent, ends, plan), plan.panels)
     return mesh._replace(edges=edges), masses
 
@@ -297,7 +319,7 @@ def expectation(
     # A function may grow, or vanish outside a far tail, so all representable mass is covered.
     plan = Plan(panels + 32 * min(result.size + 1, 16), rough=True, floor=1e-280)
     ends = chart_ends(target)
-    mesh, _ = choose_mesh(target, ends, find_modes(target, ends, hint), plan, flat)
+    mesh, _ = choose_mesh(target, ends, find_modes(target, ends, hint), hint, plan, flat)
     nodes = evaluate(target, follow(mesh, target, ends, hint, plan), ends, plan)
     theta, weights = nodes.theta.ravel(), (nodes.values * WEIGHTS).ravel() / nodes.sum()
     # Where θ has rounded to an end of the support, the function may be infinite.

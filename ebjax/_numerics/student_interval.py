@@ -9,7 +9,7 @@ from .incomplete import student_tails
 from .pytree import Array
 from .special import exp, log, log1p
 
-_GAUSS = np.polynomial.legendre.leggauss(32)
+_GAUSS = np.polynomial.legendre.leggauss(40)
 _NODES, _WEIGHTS = (1 + _GAUSS[0]) / 2, _GAUSS[1] / 2
 _SQUARINGS = 6
 _SHORT = np.polynomial.legendre.leggauss(5)
@@ -78,7 +78,7 @@ def side_rule(start: Array, length: Array, df: Array) -> tuple[Array, Array]:
     reach = growth / (z + jnp.sqrt(z * z + growth))
     cut = span > reach
     covered = jnp.where(cut, reach, length)
-    rate = log1p(2 * stop_gradient(jnp.abs(covered)) * _steepness(z, nu)) / 2**_SQUARINGS
+    rate = log1p(4 * stop_gradient(jnp.abs(covered)) * _steepness(z, nu)) / 2**_SQUARINGS
     (grade, slope), unit = _graded(_NODES, rate), 1 / _graded(jnp.ones(()), rate)[0]
     r = covered * unit * grade
     density = exp(_log_ratio(start, r, df))

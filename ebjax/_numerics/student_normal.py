@@ -69,7 +69,7 @@ def _march(*parameters: Array, moments: bool) -> tuple[Array, Array]:
     """The log integral, and the means of the noise's share, the signal's, and their product."""
     square, signal, noise, a = stop_gradient(parameters)
     spacing = 2 * np.pi * jax.lax.rsqrt(48 * a + 330)
-    depth = _DEPTH
+    depth: Array = _DEPTH
     if moments:  # The share of the noise may be tiny except in a tail.
         depth += jnp.minimum(log(1 + (square + signal) / jnp.where(noise > 0, noise, jnp.inf)), 40)
 

@@ -96,7 +96,7 @@ class NumericalPosterior(Component):
         left = self._share_before(stop_gradient(cut)) < 0.5
         ends = jnp.where(left, jnp.stack([ends[0], cut]), jnp.stack([cut, ends[1]]))
         modes = quadrature.find_modes(joint, ends, hint)
-        mesh, _ = quadrature.choose_mesh(joint, ends, modes, joint.plan)
+        mesh, _ = quadrature.choose_mesh(joint, ends, modes, hint, joint.plan)
         mesh = quadrature.follow(mesh, joint, ends, hint, joint.plan)
         nodes = quadrature.evaluate(joint, mesh, ends, joint.plan)
         log_total = jnp.where(inside, self.log_total, 0.0)
@@ -227,11 +227,15 @@ def integrate_pair(
     joint = _Joint._unchecked(model, component, row, stop_gradient(jnp.stack([low, high])))
     hint, ends = _likelihood_hint(joint), chart_ends(joint)
     modes = quadrature.find_modes(joint, ends, hint)
-    near = jnp.clip(modes.place[0] + modes.width[0] * jnp.array([-1.0, 0, 1]), ends[0], ends[1])
+    # About the heavier mode, the square gives the other its true weight in the variance.
+    heavier = jnp.argmax(modes.height + jnp.log(modes.width))
+    near = jnp.clip(
+        modes.place[heavier] + modes.width[heavier] * jnp.array([-1.0, 0, 1]), ends[0], ends[1]
+    )
     below, origin, above = stop_gradient(jax.vmap(component._from_chart)(near)[0])
     unit = jnp.where(above == below, 1.0, jnp.abs(above - below))
     mesh, masses = quadrature.choose_mesh(
-        joint, ends, modes, joint.plan, lambda theta: ((theta - origin) / unit) ** 2
+        joint, ends, modes, hint, joint.plan, lambda theta: ((theta - origin) / unit) ** 2
     )
     mesh = quadrature.follow(mesh, joint, ends, hint, joint.plan)
     nodes = quadrature.evaluate(joint, mesh, ends, joint.plan)
