@@ -1,10 +1,7 @@
 """Times the NPMLE and its posterior. `python benchmarks/npmle.py --help` lists the parts."""
 
-import argparse
 import multiprocessing
 import resource
-import shutil
-import subprocess
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
@@ -23,12 +20,10 @@ from problems import (
     make_data,
     simulate,
 )
+from running import has_r_package, numbers_from, run_parts
 
 import ebjax as eb
 from ebjax.families import NPMLE
-
-NO_MIXSQP = """mixsqp: skipped, since Rscript or its mixsqp package is missing. To install both:
-  micromamba create -n mixsqp -c conda-forge r-mixsqp && micromamba activate mixsqp"""
 
 FIRST_CALL = """
 import sys, time
@@ -40,16 +35,6 @@ imported = time.perf_counter()
 eb.fit(eb.NormalData(values[:n], values[n : 2 * n]), eb.families.NPMLE(values[2 * n :]))
 print(time.perf_counter() - start, imported - start)
 """
-
-
-def numbers_from(*command):
-    output = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
-    return [tuple(map(float, line.split())) for line in output.stdout.splitlines()]
-
-
-def has_mixsqp():
-    probe = ["Rscript", "-e", "library(mixsqp)"]
-    return shutil.which("Rscript") and subprocess.run(probe, capture_output=True).returncode == 0
 
 
 def peer(options):
@@ -68,8 +53,7 @@ def peer(options):
             f"ebjax:  {warm:.3f} s warm, {cold:.2f} s in a new process "
             f"({importing:.2f} s of import), log-likelihood {fit.log_likelihood:.4f}"
         )
-        if not has_mixsqp():
-            print(NO_MIXSQP)
+        if not has_r_package("mixsqp"):
             return
         seconds, value = min(
             numbers_from("Rscript", Path(__file__).with_name("mixsqp.R"), file, n, GRID_SIZE)
@@ -206,21 +190,5 @@ def device(options):
         )
 
 
-def main():
-    parts = {part.__name__: part for part in (peer, large, posterior, interfaces, device)}
-    parser = argparse.ArgumentParser(
-        epilog="\n".join(f"{name}: {part.__doc__}" for name, part in parts.items()),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts)[:-1])
-    parser.add_argument("--units", type=float, default=1e7)
-    parser.add_argument("--peer-units", type=float, default=1e5)
-    parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
-    for name in options.parts:
-        print(f"\n## {name}: {parts[name].__doc__}")
-        parts[name](options)
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, [peer, large, posterior, interfaces], [device], units=1e7, peer_units=1e5)

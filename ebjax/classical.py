@@ -181,6 +181,9 @@ def _moderated_t(
     effects, unscaled_se = fetch((effects, unscaled_se))
     bad = xp.isinf(effects) if data.missing == "omit" else ~xp.isfinite(effects)
     usable = (unscaled_se > 0) & (unscaled_se < xp.inf)
-    checks = Check(bad, "effects", "is not finite"), Check(~usable, "unscaled_se", "is not a finite number > 0")
+    checks = (
+        Check(bad, "effects", "is not finite"),
+        Check(~usable, "unscaled_se", "is not a finite number > 0"),
+    )
     passes(checks, "row")
     return summarise(prior, data, (effects, unscaled_se), None, summary=_test, width=32)

@@ -42,16 +42,18 @@ class Fit(Record):
     def _shown(self) -> dict[str, Any]:
         optional = "parameters", "boundary", "unidentified"
         fields = super()._shown().items()
-        return {name: value for name, value in fields if name not in optional or repr(value) not in ("{}", "()")}
+        return {
+            name: value
+            for name, value in fields
+            if name not in optional or repr(value) not in ("{}", "()")
+        }
 
     def posterior(self, data: Data) -> Posterior:
         """The posterior of fitted or new units: `ebjax.posterior(self.prior, data)`."""
         return Posterior(self.prior, data)
 
 
-def _estimate(
-    family: Family, data: Data, init: Tree, tol: Array, *, solver: Solver
-) -> Estimate:
+def _estimate(family: Family, data: Data, init: Tree, tol: Array, *, solver: Solver) -> Estimate:
     family, data, init = not_differentiable((family, data, init))
     return family._fit(data, init, tol, solver=solver)
 
@@ -90,7 +92,10 @@ def fit(
         raise ValueError(f"family must be like families.NPMLE(), not {family!r}")
     if not len(data):
         raise ValueError("data has no observations to fit")
-    solver, tolerance = checked_solver(solver, family._solvers, type(family).__name__), checked_tol(tol)
+    solver, tolerance = (
+        checked_solver(solver, family._solvers, type(family).__name__),
+        checked_tol(tol),
+    )
     start = family._initial(init.prior if isinstance(init, Fit) else init)
     with progress_bar.shown(progress):
         estimate = in_float64(_estimate, family, data, start, tolerance, like=data, solver=solver)

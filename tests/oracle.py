@@ -80,3 +80,39 @@ def assert_certified(fit, model, columns, counts=1.0, tol=1e-8):
     np.testing.assert_allclose(fit.log_likelihood, value, rtol=1e-11, atol=1e-11)
     assert abs(np.sum(fit.prior.weights) - 1) < 1e-12
     assert np.min(fit.prior.weights) >= 0
+
+
+def _spiked(x, se, loc, pi0, log_slab):
+    if not 0 <= pi0 <= 1:
+        return np.full(len(x), -1e10)
+    with np.errstate(divide="ignore"):
+        return np.logaddexp(np.log(pi0) + stats.norm.logpdf(x, loc, se), np.log1p(-pi0) + log_slab)
+
+
+def _exponential(x, se, loc, scale):
+    return stats.exponnorm.logpdf(x, scale / se, loc, se)
+
+
+# Log marginal densities, from a model's two columns and a family's parameters.
+FAMILY_LIKELIHOODS = {
+    "normal": lambda x, se, loc, scale: stats.norm.logpdf(x, loc, np.hypot(se, scale)),
+    "gamma": lambda k, e, mean, shape: stats.nbinom.logpmf(k, shape, shape / (shape + mean * e)),
+    "beta": lambda k, n, mean, concentration: stats.betabinom.logpmf(
+        k, n, mean * concentration, (1 - mean) * concentration
+    ),
+    "inverse_chi2": lambda s2, own, df, scale: stats.f.logpdf(s2, own, df, scale=scale),
+    "point_normal": lambda x, se, loc, pi0, scale: _spiked(
+        x, se, loc, pi0, stats.norm.logpdf(x, loc, np.hypot(se, scale))
+    ),
+    "point_laplace": lambda x, se, loc, pi0, scale: _spiked(
+        x,
+        se,
+        loc,
+        pi0,
+        np.logaddexp(_exponential(x, se, loc, scale), _exponential(-x, se, -loc, scale))
+        - np.log(2),
+    ),
+    "point_exponential": lambda x, se, loc, pi0, scale: _spiked(
+        x, se, loc, pi0, _exponential(x, se, loc, scale)
+    ),
+}

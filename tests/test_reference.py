@@ -110,7 +110,9 @@ FAMILIES = {
 @pytest.mark.parametrize("path", [p for name in FAMILIES for p in paths(f"*.{name}")], ids=stem)
 def test_fits_reach_the_stored_likelihood(path):
     answer, data = load(path)
-    fit = eb.fit(data, FAMILIES[path.stem.split(".")[1]](None if answer.get("mode_estimated") else 0))
+    fit = eb.fit(
+        data, FAMILIES[path.stem.split(".")[1]](None if answer.get("mode_estimated") else 0)
+    )
     assert fit.converged
     assert fit.log_likelihood > answer["loglik"] - 1e-4
     if "mixture" not in answer["prior"]["family"]:

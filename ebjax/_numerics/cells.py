@@ -131,7 +131,7 @@ def group(
         overflowed=xp.asarray(False),
     )
     insert = _Insert(locate)
-    table, _ = fold_units(insert, (shared, lattice), table, rows, keep=False)
+    table, _ = fold_units(insert, (shared, lattice), table, rows, keep=False, plain=True)
     occupied = table.keys != _EMPTY
     overflowed = table.overflowed | (occupied.sum() > slots // 2)
     if is_eager() and overflowed and slots < max_slots:

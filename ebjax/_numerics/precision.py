@@ -6,7 +6,9 @@ the caller's program, and a backward pass recomputes what it needs in place of s
 """
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import jax
@@ -158,34 +160,84 @@ def _tangent_function(function: Flat, marked: tuple[bool, ...]) -> Flat:
     return tangents
 
 
+@dataclass(frozen=True)
+class _Transposed:
+    """The transpose of `function` in its `marked` arguments: from the others, then cotangents.
+
+    JAX drops custom derivative rules when it transposes a loop. So every later transformation is
+    applied to `function` instead, and the transposition always comes last.
+    """
+
+    function: Flat
+    marked: tuple[bool, ...]
+    linear: tuple[Any, ...]  # the types of the marked arguments
+
+    def parts(self, values: Sequence[T]) -> tuple[Sequence[T], Sequence[T]]:
+        known = self.marked.count(False)
+        return values[:known], values[known:]
+
+    def merged(self, known: Sequence[Any], linear: Sequence[Any]) -> list[Any]:
+        chosen, rest = iter(linear), iter(known)
+        return [next(chosen if mark else rest) for mark in self.marked]
+
+    def __call__(self, *args: Array) -> list[Array]:
+        known, cotangents = self.parts(args)
+        origin = [jnp.zeros(aval.shape, aval.dtype) for aval in self.linear]
+        pull_back = jax.vjp(_of_marked(self.function, self.marked, known), *origin)[1]
+        return list(pull_back(list(cotangents)))
+
+
+def _is_moving(tangent: Any) -> bool:
+    return not isinstance(tangent, ad.Zero)
+
+
+def _transposed_tangents(
+    primals: Sequence[Array], tangents: Sequence[Any], call: _Transposed
+) -> Any:
+    (known, cotangents), (known_moves, cotangent_moves) = call.parts(primals), call.parts(tangents)
+    terms = []
+    if any(map(_is_moving, cotangent_moves)):
+        terms.append(_call.bind(*known, *map(ad.instantiate_zeros, cotangent_moves), function=call))
+    if moving := list(filter(_is_moving, known_moves)):
+        marked = call.merged(list(map(_is_moving, known_moves)), [False] * len(call.linear))
+        tangent = _tangent_function(call.function, tuple(marked))
+        moved = _Transposed(tangent, call.marked + (False,) * len(moving), call.linear)
+        terms.append(_call.bind(*known, *moving, *cotangents, function=moved))
+    return [functools.reduce(operator.add, parts) for parts in zip(*terms, strict=True)]
+
+
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, function: Flat) -> tuple[Any, Any]:
-    marked = tuple(not isinstance(tangent, ad.Zero) for tangent in tangents)
     results = _call.bind(*primals, function=function)
+    if isinstance(function, _Transposed):
+        return results, _transposed_tangents(primals, tangents, function)
+    marked = tuple(map(_is_moving, tangents))
     moving = _partition(tangents, marked)[0]
     moved = iter(_call.bind(*primals, *moving, function=_tangent_function(function, marked)))
-    return results, [
-        next(moved) if r.dtype.kind == "f" else ad.Zero(jax.typeof(r).to_tangent_aval())
-        for r in results
-    ]
+    return results, [next(moved) if r.dtype.kind == "f" else _zero_tangent(r) for r in results]
 
 
-@_cached
-def _transposed_function(function: Flat, marked: tuple[bool, ...], linear: tuple) -> Flat:
-    def transposed(*args: Array) -> list[Array]:
-        known = marked.count(False)
-        origin = [jnp.zeros(aval.shape, aval.dtype) for aval in linear]
-        pull_back = jax.vjp(_of_marked(function, marked, args[:known]), *origin)[1]
-        return list(pull_back(list(args[known:])))
-
-    return transposed
+def _zero_tangent(value: Array) -> Any:
+    return ad.Zero(jax.typeof(value).to_tangent_aval())
 
 
 def _transpose(cotangents: Sequence[Any], *args: Any, function: Flat) -> list[Any]:
+    cotangents = list(map(ad.instantiate_zeros, cotangents))
+    if isinstance(function, _Transposed):
+        known, earlier = function.parts(args)
+        args, function = function.merged(known, cotangents), (call := function).function
+        if any(map(ad.is_undefined_primal, earlier)):
+            results = [r for r in _call.bind(*args, function=function) if r.dtype.kind == "f"]
+            pairs = zip(results, earlier, strict=True)
+            return [None] * len(known) + [
+                r if ad.is_undefined_primal(e) else None for r, e in pairs
+            ]
+        results = _partition(_transpose(earlier, *args, function=function), call.marked)[1]
+        return results + [None] * len(earlier)
     marked = tuple(map(ad.is_undefined_primal, args))
     linear, known = _partition(args, marked)
-    transposed = _transposed_function(function, marked, tuple(arg.aval for arg in linear))
-    results = iter(_call.bind(*known, *map(ad.instantiate_zeros, cotangents), function=transposed))
-    return [next(results) if mark else None for mark in marked]
+    transposed = _Transposed(function, marked, tuple(arg.aval for arg in linear))
+    found = iter(_call.bind(*known, *cotangents, function=transposed))
+    return [next(found) if mark else None for mark in marked]
 
 
 @_cached
@@ -195,15 +247,35 @@ def _batched_function(function: Flat, axes: tuple[int | None, ...]) -> Flat:
             return jax.vmap(_jitted(function), axes)(*args)
         # A CPU gains nothing from lockstep, in which every loop waits for the slowest problem.
         mapped = {i: jnp.moveaxis(args[i], a, 0) for i, a in enumerate(axes) if a is not None}
-        return jax.lax.map(
-            lambda one: _jitted(function)(*(one.get(i, arg) for i, arg in enumerate(args))), mapped
-        )
+
+        @functools.partial(jax.checkpoint, prevent_cse=False)
+        def run(one: dict[int, Array]) -> list[Array]:
+            return _jitted(function)(*(one.get(i, arg) for i, arg in enumerate(args)))
+
+        return jax.lax.map(run, mapped)
 
     return batched
 
 
 def _batch(args: Sequence[Array], axes: Sequence[Any], *, function: Flat) -> tuple[Any, Any]:
-    results = _call.bind(*args, function=_batched_function(function, tuple(axes)))
+    if isinstance(function, _Transposed):
+        size = next(a.shape[axis] for a, axis in zip(args, axes, strict=True) if axis is not None)
+        (known, cotangents), (known_axes, others) = function.parts(args), function.parts(axes)
+        args = [
+            *known,
+            *(
+                jnp.broadcast_to(c, (size, *c.shape)) if axis is None else jnp.moveaxis(c, axis, 0)
+                for c, axis in zip(cotangents, others, strict=True)
+            ),
+        ]
+        inner_axes = tuple(function.merged(known_axes, [0] * len(function.linear)))
+        linear = tuple(jax.core.ShapedArray((size, *a.shape), a.dtype) for a in function.linear)
+        function = _Transposed(
+            _batched_function(function.function, inner_axes), function.marked, linear
+        )
+    else:
+        function = _batched_function(function, tuple(axes))
+    results = _call.bind(*args, function=function)
     return results, [0] * len(results)
 
 

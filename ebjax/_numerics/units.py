@@ -133,11 +133,15 @@ def _skipping_weightless(visit: Callable[..., Tree]) -> Callable[..., Tree]:
 
 _STATIC = "step", "block", "traced"
 _scan = compiled(_scan_blocks, static_argnames=_STATIC)
-# JAX 0.10 still has XLA's older CPU code generator, which compiles these kernels a fifth faster.
+# JAX 0.10 still has XLA's older CPU code generator, which compiles a fifth faster, and runs short
+# formulas as fast.
 _OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
-_scan_chunk = compiled(
-    _scan_blocks, static_argnames=_STATIC, donate_argnums=1, compiler_options=_OPTIONS
-)
+_scan_chunk = {
+    plain: compiled(
+        _scan_blocks, static_argnames=_STATIC, donate_argnums=1, compiler_options=options
+    )
+    for plain, options in [(False, None), (True, _OPTIONS)]
+}
 
 
 def fold_units(
@@ -150,12 +154,14 @@ def fold_units(
     width: int = 1,
     keep: bool = True,
     in_cache: bool = False,
+    plain: bool = False,
 ) -> tuple[Tree, Tree]:
     """Thread `carry` through blocks of `rows`; return it and, if `keep`, the values for each row.
 
     `step` must be hashable and close over no arrays, which go in `shared`. If `merge` can join two
     carries, with the initial one as its identity, stretches of rows run side by side. `in_cache`
-    asks for still smaller blocks, which suits a step that reads its matrix several times.
+    asks for still smaller blocks, which suits a step that reads its matrix several times. A
+    `plain` step has only short formulas.
     """
     if not (is_eager() and _all_numpy(rows)):
         carry, values = _scan(
@@ -170,7 +176,7 @@ def fold_units(
         inner = max(_CACHED_ROWS, 2 ** (_CACHED_ELEMENTS // width).bit_length())
     if inner < size and rows.size >= MANY_ROWS:
         size *= 8  # Fewer dispatches from Python.
-    run_block = functools.partial(_scan_chunk, step=step, block=inner, traced=False)
+    run_block = functools.partial(_scan_chunk[plain], step=step, block=inner, traced=False)
     return _fold_from_host(run_block, shared, carry, rows, size, merge, keep)
 
 
@@ -256,8 +262,22 @@ class _Mapped:
         return None, self.kernel(shared, block)
 
 
-def map_units(kernel: Callable[[Tree, Rows], Tree], shared: Tree, rows: Rows, width: int) -> Tree:
+def map_units(
+    kernel: Callable[[Tree, Rows], Tree],
+    shared: Tree,
+    rows: Rows,
+    width: int,
+    *,
+    plain: bool = False,
+) -> Tree:
     """`kernel(shared, block)` for every block, joined in input order."""
     return fold_units(
-        _Mapped(kernel), shared, None, rows, merge=lambda *_: None, width=width, in_cache=True
+        _Mapped(kernel),
+        shared,
+        None,
+        rows,
+        merge=lambda *_: None,
+        width=width,
+        in_cache=True,
+        plain=plain,
     )[1]

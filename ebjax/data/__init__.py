@@ -8,4 +8,12 @@ from .poisson import PoissonData
 from .student import StudentData
 from .variance import VarianceData
 
-__all__ = ["BinomialData", "CustomData", "Data", "NormalData", "PoissonData", "StudentData", "VarianceData"]
+__all__ = [
+    "BinomialData",
+    "CustomData",
+    "Data",
+    "NormalData",
+    "PoissonData",
+    "StudentData",
+    "VarianceData",
+]

@@ -130,7 +130,9 @@ class Data(Record):
 
     def _outside_domain(self, name: str) -> str:
         low, high = self._domain
-        return f"the support of {name} goes outside [{low}, {high}], which {type(self).__name__} needs"
+        return (
+            f"the support of {name} goes outside [{low}, {high}], which {type(self).__name__} needs"
+        )
 
     def _unsuitable(self, theta: Array, argument: str) -> Check:
         low, high = self._domain

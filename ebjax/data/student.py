@@ -76,6 +76,9 @@ class StudentData(ScaledData):
     def _locate(self, *row: Array) -> tuple[Array, Array]:
         return row[0], row[1]
 
+    def _kind(self, *row: Array) -> Array:
+        return jnp.minimum(jnp.round(40 * log1p(4 / row[2])), 255.0)
+
     def _from_scale(self, position: Array) -> Array:
         return position
 

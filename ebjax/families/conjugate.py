@@ -70,7 +70,11 @@ class Gamma(_Relative):
         return GammaByMean._unchecked(mean, shape)
 
     def _parameters_of(self, prior: Any) -> Values | None:
-        return {"mean": prior._law().mean, "shape": prior.shape} if isinstance(prior, dist.Gamma) else None
+        return (
+            {"mean": prior._law().mean, "shape": prior.shape}
+            if isinstance(prior, dist.Gamma)
+            else None
+        )
 
 
 class Beta(_Relative):

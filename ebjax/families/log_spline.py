@@ -11,6 +11,7 @@ from .._numerics.units import Rows
 from ..data.base import Data
 from ..dist import Discrete
 from ..solvers.base import Solver
+from ..solvers.objective import Objective
 from ..solvers.search import Starts
 from ..solvers.status import Status
 from .base import Flags
@@ -35,7 +36,9 @@ class LogSpline(OnGrid, SmoothFamily):
     penalty: Array
     spike: Array | None
 
-    def __init__(self, grid: Any = None, df: int = 5, penalty: Any = 1.0, spike: Any = None) -> None:
+    def __init__(
+        self, grid: Any = None, df: int = 5, penalty: Any = 1.0, spike: Any = None
+    ) -> None:
         if not isinstance(df, numbers.Integral) or not 1 <= df <= 100:
             raise ValueError(f"df must be a whole number from 1 to 100, not {df!r}")
         spike = None if spike is None else as_number("spike", spike)
@@ -85,13 +88,24 @@ class LogSpline(OnGrid, SmoothFamily):
         candidates = shrunk * nearest(guide.estimates, guide.shares, 0.1 / len(grid))
         start = None if init is None else nearest(init.atoms, init.weights, 1e-300)
         checks = [*self._checks(), model._unsuitable(grid, "grid")]
-        return Plan(terms, rows, samples, Starts(candidates, 1), start, checks)
+        return Plan(
+            terms,
+            Objective(terms, rows, seen.total_weight),
+            samples,
+            Starts(candidates, 1),
+            start,
+            checks,
+        )
 
-    def _reading(self, terms: "_Penalised", coordinates: Array, flat: Array, seen: Survey) -> Reading:
+    def _reading(
+        self, terms: "_Penalised", coordinates: Array, flat: Array, seen: Survey
+    ) -> Reading:
         xp, prior = namespace(), terms.law(coordinates)
         boundary = Flags(names=("alpha",), mask=(coordinates == 0).all()[None])
         unidentified = Flags(names=("alpha",), mask=xp.zeros(1, bool))
-        return Reading(prior, {"alpha": terms.alpha(coordinates)}, boundary, unidentified, terms.fault)
+        return Reading(
+            prior, {"alpha": terms.alpha(coordinates)}, boundary, unidentified, terms.fault
+        )
 
 
 class _Penalised(Marginal):

@@ -12,6 +12,7 @@ from .._numerics.units import Rows, fold_units
 from ..data import Data, NormalData
 from ..solvers.base import Solver
 from ..solvers.gradient import Gradient
+from ..solvers.objective import Objective
 from ..solvers.search import Starts
 from .links import Link, Location, Scale
 from .parametric import Parametric, ParametricTerms, Values
@@ -69,24 +70,32 @@ class Normal(Parametric):
 
     def _plan(self, data: Data, rows: Rows, seen: Survey, init: Tree, solver: Solver) -> Plan:
         plain = isinstance(data, NormalData) and self.scale is None and solver == Gradient()
-        if not (plain and (data.columns[1].ndim == 0 or (is_eager() and seen.finest == seen.widest))):
+        if not (
+            plain and (data.columns[1].ndim == 0 or (is_eager() and seen.finest == seen.widest))
+        ):
             return super()._plan(data, rows, seen, init, solver)
         xp, model, count, se = namespace(), data._model(), seen.total_weight, seen.finest
         nothing = xp.zeros(()), xp.zeros(()), xp.zeros(())
         origin = xp.clip(0.0, seen.low, seen.high)
         shared = model, origin, se
-        _, offset, squares = fold_units(_add_moments, shared, nothing, rows, merge=_pooled, keep=False)[0]
+        _, offset, squares = fold_units(
+            _add_moments, shared, nothing, rows, merge=_pooled, keep=False
+        )[0]
         mean = origin + se * offset
         loc = mean if self.loc is None else self.loc
         freedom = count - (self.reml and self.loc is None)
         excess = (squares + count * ((mean - loc) / se) ** 2) / freedom - 1
         scale = se * xp.sqrt(xp.where((excess > 0) & (freedom > 0), excess, 0.0))
-        terms = self._terms(model, {"loc": Location(mean, se + scale), "scale": Scale(unit=se)})
+        links = {"loc": Location(mean, se + scale), "scale": Scale(unit=se)}
+        terms = self._terms(model, links)
         optimum = terms.coordinates({"loc": mean, "scale": scale})
-        # Two rows with the data's mean and variance have exactly its likelihood.
-        x = mean + se * xp.sqrt(squares / count) * xp.asarray([-1.0, 1.0])
+        # Two rows with the data's variance have exactly its likelihood, measured from its mean.
+        x = se * xp.sqrt(squares / count) * xp.asarray([-1.0, 1.0])
         pair = Rows((x, xp.full(2, se)), xp.full(2, count / 2))
-        return Plan(terms, pair, [pair], Starts(optimum[None, None], 0), None, self._checks())
+        family = self if self.loc is None else self._replace(loc=xp.asarray(self.loc - mean))
+        centred = family._terms(model, links | {"loc": Location(0.0, se + scale)})
+        starts = Starts(optimum[None, None], 0)
+        return Plan(terms, Objective(centred, pair, count), [pair], starts, None, self._checks())
 
 
 class _Restricted(ParametricTerms):

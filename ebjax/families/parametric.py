@@ -14,6 +14,7 @@ from ..dist import Distribution
 from ..dist.law import Law
 from ..posterior.update import QUADRATURE_WIDTH, has_closed_form
 from ..solvers.base import Solver
+from ..solvers.objective import Objective
 from ..solvers.search import Starts
 from ..solvers.status import Status
 from .base import Flags
@@ -42,7 +43,9 @@ class ParametricTerms(Marginal):
         """From parameters as users give them, along a new last axis."""
         xp = namespace()
         shape = xp.broadcast_shapes(*map(xp.shape, values.values()))
-        own = [self.links[name].coordinate(xp.asarray(values[name])) for name in self.family._free()]
+        own = [
+            self.links[name].coordinate(xp.asarray(values[name])) for name in self.family._free()
+        ]
         return _stacked([xp.broadcast_to(coordinate, shape) for coordinate in own], shape)
 
     def nearest_boundary(self, coordinates: Array) -> Array:
@@ -136,9 +139,13 @@ class Parametric(SmoothFamily):
         terms = self._terms(model, self._scaled_links(guide))
         starts = Starts(terms.coordinates(self._candidates(guide)), self._peaks)
         start = None if init is None else terms.coordinates(self._parameters_of(init) or {})
-        return Plan(terms, rows, samples, starts, start, checks)
+        return Plan(
+            terms, Objective(terms, rows, seen.total_weight), samples, starts, start, checks
+        )
 
-    def _reading(self, terms: ParametricTerms, coordinates: Array, flat: Array, seen: Survey) -> Reading:
+    def _reading(
+        self, terms: ParametricTerms, coordinates: Array, flat: Array, seen: Survey
+    ) -> Reading:
         xp, free, links = namespace(), self._free(), terms.links
         at, flats = self._settled(*(dict(zip(free, a, strict=True)) for a in (coordinates, flat)))
         ends = {name: links[name].on_boundary(at[name]) for name in free}
@@ -158,6 +165,10 @@ class Parametric(SmoothFamily):
         inner = terms.inner(_stacked([at[name] for name in free]))
         status = xp.where(unidentified.mask.any() & ~moot, Status.UNIDENTIFIED, Status.OK)
         centred = self._spread in free and self._centre in free
-        status = xp.where(centred & (seen.units == 1) & (seen.total_weight <= 1), Status.SINGLE_UNIT, status)
+        status = xp.where(
+            centred & (seen.units == 1) & (seen.total_weight <= 1), Status.SINGLE_UNIT, status
+        )
         parameters = {name: links[name].to_public(inner[name]) for name in self._links}
-        return Reading(self._prior(**inner), parameters | self._given(), boundary, unidentified, status)
+        return Reading(
+            self._prior(**inner), parameters | self._given(), boundary, unidentified, status
+        )

@@ -112,7 +112,12 @@ def pilot(model: Data, rows: Rows, support: tuple[Array, Array]) -> Pilot:
     estimates, errors, weights = fetch(map_units(_located, (model, ends), rows, width))
     usable = (weights > 0) & xp.isfinite(estimates) & (errors > 0) & (errors < xp.inf)
     shares = xp.where(usable, weights, 0.0)
-    found = Pilot(xp.where(usable, estimates, 0.0), xp.where(usable, errors, 1e300), shares / shares.sum(), model._domain[0] > -xp.inf)
+    found = Pilot(
+        xp.where(usable, estimates, 0.0),
+        xp.where(usable, errors, 1e300),
+        shares / shares.sum(),
+        model._domain[0] > -xp.inf,
+    )
     if not isinstance(model, ScaledData):
         return found
     slope = model._slope(found.centre())

@@ -43,7 +43,7 @@ class Plan(NamedTuple):
     """How to search: see `solvers.search.maximise`."""
 
     terms: Marginal
-    rows: Rows  # the data, or a sufficient statistic in its form
+    objective: Objective  # on the data, or on a sufficient statistic
     stand_ins: list[Rows]
     starts: Starts
     init: Array | None
@@ -76,7 +76,7 @@ class SmoothFamily(Family):
         plan = family._plan(data, rows, seen, init, solver)
         valid = ~seen.invalid & (tol >= 0) & passes(plan.checks)
 
-        objective = Objective(plan.terms, plan.rows, seen.total_weight)
+        objective = plan.objective
         nowhere = Summit.nowhere(plan.starts.candidates[0, 0])
         summit = branch(
             valid,
@@ -85,7 +85,7 @@ class SmoothFamily(Family):
         )
         possible = xp.isfinite(summit.at.value)
         if is_eager() and not possible:
-            _raise_for_impossible_row(objective._replace(rows=rows), summit.coordinates)
+            _raise_for_impossible_row(objective, summit.coordinates)
         summit = summit.or_else(possible, nowhere)
         flat = flat_coordinates(objective._replace(rows=plan.stand_ins[0]), summit)
         reading = family._reading(plan.terms, summit.coordinates, flat, seen)

@@ -59,7 +59,9 @@ class _SpikeAndSlab(Parametric):
         spreads = guide.spreads(guide.centre() if self.loc is None else self.loc, _SCALE_RUNGS)
         first = xp.arange(_SCALE_RUNGS)[:, None] == 0
         # Without a slab its scale is free, and one near the noise lets a faint slab show.
-        scale = xp.where(first & (self.pi0 is None), guide.noise, spreads[:, None] / self._slab_size)
+        scale = xp.where(
+            first & (self.pi0 is None), guide.noise, spreads[:, None] / self._slab_size
+        )
         mean, median = guide.centres(spreads).T[:, :, None]
         share = xp.where(first, 0.0, shares)
         loc = xp.where(first | (shares > 0.5), mean - self._slab_mean * share * scale, median)
@@ -81,7 +83,9 @@ class _SpikeAndSlab(Parametric):
         variance = xp.ones_like(loc)
         for _ in range(3):
             weights = guide.shares * (variance / (variance + noise)) ** 2
-            excess = (weights * (squares - xp.minimum(noise, 1e100))).sum(axis=1) / weights.sum(axis=1)
+            excess = (weights * (squares - xp.minimum(noise, 1e100))).sum(axis=1) / weights.sum(
+                axis=1
+            )
             variance = xp.maximum(excess, (guide.noise / unit) ** 2 / 25)[:, None]
         shares = xp.minimum(shares, 0.95)
         return loc, shares, unit * xp.sqrt(variance / xp.maximum(shares, 1e-4)) / self._slab_size
@@ -93,7 +97,10 @@ class _SpikeAndSlab(Parametric):
         xp = namespace()
         null = (coordinates["scale"] == 0) | (coordinates["pi0"] % 2 == 0)
         settled = {"pi0": xp.where(null, 0.0, coordinates["pi0"])}
-        return coordinates | settled, flat | {"pi0": flat["pi0"] & ~null, "scale": flat["scale"] | null}
+        return coordinates | settled, flat | {
+            "pi0": flat["pi0"] & ~null,
+            "scale": flat["scale"] | null,
+        }
 
 
 class PointNormal(_SpikeAndSlab):

@@ -66,7 +66,13 @@ class _Accumulate:
             for values in (position, width)
             for nothing in (jnp.inf, -jnp.inf)
         ]
-        each = invalid, weights, 1.0 * counted, peaks if self.constants else jnp.zeros_like(weights), *extremes
+        each = (
+            invalid,
+            weights,
+            1.0 * counted,
+            peaks if self.constants else jnp.zeros_like(weights),
+            *extremes,
+        )
         block_seen = jax.lax.reduce(each, tuple(_nothing()), _combined, (0,))
         return _merge(seen, Survey(*block_seen)), None
 
@@ -83,7 +89,9 @@ def survey(data: Data, rows: Rows, *, constants: bool = True) -> Survey:
     """
     progress.begin("checking", rows.size)
     step = _Accumulate(constants)
-    seen, _ = fold_units(step, data._model(), _nothing(), rows, merge=_merge, keep=False)
+    seen, _ = fold_units(
+        step, data._model(), _nothing(), rows, merge=_merge, keep=False, plain=True
+    )
     if is_eager() and seen.invalid:
         data._raise_for_bad_rows(fitting=True)
     if is_eager() and not seen.total_weight > 0:

@@ -49,7 +49,7 @@ class _Extent(NamedTuple):
     def octaves(self, loc: Array) -> Array:
         """From a tenth of the finest error to twice the largest effect: ashr's range."""
         xp = namespace()
-        excess = (((self.estimates - loc) / self.finest) ** 2 - (self.errors / self.finest) ** 2)
+        excess = ((self.estimates - loc) / self.finest) ** 2 - (self.errors / self.finest) ** 2
         return xp.log2(400 * xp.where(excess > 0.16, excess, 0.16).max()) / 2
 
 
@@ -66,7 +66,9 @@ class _Uniforms(_Centred):
     def component(self, value: Array) -> Uniform:
         xp, (low, high), end = namespace(), self.model._domain, self.loc + value
         end = xp.where(end < low, low, xp.where(end > high, high, end))
-        return Uniform._unchecked(xp.where(value < 0, end, self.loc), xp.where(value < 0, self.loc, end))
+        return Uniform._unchecked(
+            xp.where(value < 0, end, self.loc), xp.where(value < 0, self.loc, end)
+        )
 
 
 class _AroundMode(MixtureFamily):
@@ -83,7 +85,9 @@ class _AroundMode(MixtureFamily):
         if scales is not None:
             scales = as_array("scales", scales, boolean=False)
             if scales.ndim != 1 or not 1 <= len(scales) <= _MAX_RUNGS:
-                raise ValueError(f"scales has shape {scales.shape}; it needs from 1 to {_MAX_RUNGS} values")
+                raise ValueError(
+                    f"scales has shape {scales.shape}; it needs from 1 to {_MAX_RUNGS} values"
+                )
         plain = not is_traced(weight) and weight == 1
         Record.__init__(self, loc=loc, scales=scales, extra_nulls=None if plain else weight - 1)
         if not is_traced(self):
@@ -117,7 +121,9 @@ class _AroundMode(MixtureFamily):
             return xp.sort(self.scales), xp.ones(len(self.scales), bool)
         octaves, below = extent.octaves(loc), xp.arange(rungs - 1, -1, -1)
         step = xp.maximum(1 / self._rungs_per_octave, octaves / (rungs - 1))
-        return extent.finest / 10 * 2 ** (octaves - step * below), step * (below - 1) < octaves - 1e-9
+        return extent.finest / 10 * 2 ** (octaves - step * below), step * (
+            below - 1
+        ) < octaves - 1e-9
 
     def _fit(self, data: Data, init: Tree, tol: Array, *, solver: MixtureSolver) -> Estimate:
         xp, (family, init, tol) = namespace(), fetch((self, init, tol))
@@ -146,7 +152,9 @@ class _AroundMode(MixtureFamily):
             aim = tol / 2 if rows.size >= MANY_ROWS else xp.minimum(tol / 2, 1e-14)
             blank = driver.failure(Status.INVALID_INPUT, len(around.at(loc)[1][0]))
             exact = weighing._replace(tol=tol / 2)
-            loc, gap, outcome = profile.polish(lambda at: around.profile(exact, at, init), loc, bend, aim, blank)
+            loc, gap, outcome = profile.polish(
+                lambda at: around.profile(exact, at, init), loc, bend, aim, blank
+            )
             settled = gap <= tol / 2
             outcome = outcome._replace(
                 converged=outcome.converged & settled,
@@ -201,7 +209,16 @@ class _Placing(Record):
         """At optimal weights, the slope in `loc` is that with the weights held."""
         xp, outcome = namespace(), self.solve(weighing, loc, init)
         shared, width = (self, xp.asarray(loc), outcome.weights), 2 * len(outcome.weights)
-        slope, _ = fold_units(_add_slope, shared, xp.zeros(()), weighing.rows, merge=operator.add, width=width, keep=False, in_cache=True)
+        slope, _ = fold_units(
+            _add_slope,
+            shared,
+            xp.zeros(()),
+            weighing.rows,
+            merge=operator.add,
+            width=width,
+            keep=False,
+            in_cache=True,
+        )
         total = weighing.seen.total_weight
         return outcome.log_likelihood / total, slope / total, outcome
 

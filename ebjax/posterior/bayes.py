@@ -137,7 +137,11 @@ class _Kernel:
                 value = self.summary.rule(partial(log_marginal, law, model), model, *row)
                 value = jnp.where(informative, value, law._moments()[0])
             else:
-                value = self.summary(unit.posterior, own, argument) if self.summary else unit.log_marginal
+                value = (
+                    self.summary(unit.posterior, own, argument)
+                    if self.summary
+                    else unit.log_marginal
+                )
             return Summaries(value, faults.astype(jnp.int8))
 
         invalid = model._invalid(rows, fitting=False)
@@ -175,7 +179,9 @@ def for_each_unit(
         every = Rows((rows, varying, own), namespace().broadcast_to(1.0, len(data)))
         law = prior if isinstance(prior, Discrete) else _first_law.eval_shape(common, varying)
         kernel = _Kernel(summary, guarded, checked=is_eager())
-        return map_units(kernel, (model, common, shared), every, width + cost_of(law, model))
+        return map_units(
+            kernel, (model, common, shared), every, width + cost_of(law, model), plain=discrete
+        )
 
     if is_eager() and discrete and isinstance(model, ScaledData):
         quick = _on_support(prior, len(data), partial(run, guarded=False))

@@ -112,7 +112,9 @@ class Posterior(Record):
             raise ValueError(f"{name} has shape {array.shape}; it needs () or ({len(self)},)")
         return array
 
-    def _run(self, summary: LawSummary, own: Tree = None, shared: Tree = None, width: int = 0) -> Tree:
+    def _run(
+        self, summary: LawSummary, own: Tree = None, shared: Tree = None, width: int = 0
+    ) -> Tree:
         args = self.prior, self.data, own, shared
         return in_float64(summarise, *args, like=self.data, summary=summary, width=width)
 

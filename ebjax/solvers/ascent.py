@@ -73,8 +73,8 @@ class Summit(NamedTuple):
         return branch(condition, lambda: self, lambda: other)
 
 
-# leap(coordinates, whitening) -> (better coordinates, steps taken, the gap above which to give up)
-Leap = Callable[[Array, Array], tuple[Array, Array, Array]]
+# leap(coordinates, at, whitening) -> (better ones, steps taken, the gap above which to give up)
+Leap = Callable[[Array, Expansion, Array], tuple[Array, Array, Array]]
 
 
 class _State(NamedTuple):
@@ -88,7 +88,12 @@ class _State(NamedTuple):
 
 
 def climb(
-    objective: Objective, start: Array, aim: Array, steps: Array, max_steps: Array, leap: Leap | None = None
+    objective: Objective,
+    start: Array,
+    aim: Array,
+    steps: Array,
+    max_steps: Array,
+    leap: Leap | None = None,
 ) -> Summit:
     """Take steps until the model predicts a gain of at most `aim`. The first may be a `leap`.
 
@@ -109,7 +114,7 @@ def climb(
         else:
             trial, taken, patience = branch(
                 leaping,
-                lambda: leap(state.coordinates, state.model.whitening),
+                lambda: leap(state.coordinates, state.at, state.model.whitening),
                 lambda: newton_trial(state),
             )
         at = objective.expansion(trial)
@@ -118,7 +123,9 @@ def climb(
         gain, predicted = at.value - state.at.value, state.at.gradient @ (trial - state.coordinates)
         # Near the top, rounding in the value hides gains that the gradient still shows.
         level = (gain > -1e-9 * (1 + xp.abs(at.value))) & (state.model.gap < 1e-8)
-        better = (gain > 1e-4 * xp.maximum(predicted, 0.0)) | (level & (model.gap < state.model.gap / 2))
+        better = (gain > 1e-4 * xp.maximum(predicted, 0.0)) | (
+            level & (model.gap < state.model.gap / 2)
+        )
         counts = state.steps + taken, state.visits + 1, patience
         shorter = xp.where(leaping, 1.0, state.length / 4)
         return branch(

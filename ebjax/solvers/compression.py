@@ -27,7 +27,14 @@ class Frame(NamedTuple):
 
 
 def _group(
-    units: Rows, rows: Rows, locate: Locate, shared: Tree, frame: Frame, step: float, slots: int, max_slots: int = _MAX_SLOTS
+    units: Rows,
+    rows: Rows,
+    locate: Locate,
+    shared: Tree,
+    frame: Frame,
+    step: float,
+    slots: int,
+    max_slots: int = _MAX_SLOTS,
 ) -> Cells:
     """Cells of `rows`, `step` widths long and about `step / 2` wide in log width."""
     xp = namespace()

@@ -11,11 +11,11 @@ from .._numerics.pytree import Array, Tree
 from .._numerics.staging import compiled, fetch, namespace
 from .ascent import Leap
 from .base import Solver
-from .objective import Objective
+from .lbfgs import HANDOVER_GAP, lbfgs
+from .objective import Expansion, Objective
 
-# From a gap this small, one or two Newton steps reach the limit of rounding.
-_HANDOVER_GAP, NEAR_GAP = 1e-7, 1e-5
-_LBFGS_STEPS = 50
+NEAR_GAP = 1e-5
+_LBFGS_STEPS = 12
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -39,25 +39,20 @@ class Gradient(Solver):
         name = "L-BFGS" if self.optimizer is None else "<optax optimiser>"
         return f"Gradient({name}, max_steps={self.max_steps})"
 
+    def _status(self, converged: Array, steps: Array) -> Array:
+        return super()._status(converged, steps + self.max_steps // 10)
+
     def _leap(self, objective: Objective) -> Leap:
         xp, budget = namespace(), self.max_steps - self.max_steps // 10
-        if self.optimizer is None:
-            budget = min(budget, _LBFGS_STEPS)
 
-        def leap(start: Array, whitening: Array) -> tuple[Array, Array, Array]:
+        def leap(start: Array, at: Expansion, whitening: Array) -> tuple[Array, Array, Array]:
+            if self.optimizer is None:
+                found = lbfgs(objective, start, at, whitening, min(budget, _LBFGS_STEPS))
+                return *found, xp.full((), xp.inf, float)
             found = _descend(objective, start, whitening, budget, optimizer=self.optimizer)
-            patience = xp.inf if self.optimizer is None else NEAR_GAP
-            return *fetch(found), xp.full((), patience, float)
+            return *fetch(found), xp.full((), NEAR_GAP, float)
 
         return leap
-
-
-@functools.cache
-def lbfgs() -> Any:
-    import optax  # Only these fits pay for the import.
-
-    search = optax.scale_by_backtracking_linesearch(15, decrease_factor=0.3, increase_factor=10.0)
-    return optax.lbfgs(memory_size=5, linesearch=search)
 
 
 class _State(NamedTuple):
@@ -71,9 +66,9 @@ class _State(NamedTuple):
 def _descend(
     objective: Objective, start: Array, whitening: Array, budget: Array, *, optimizer: Any
 ) -> tuple[Array, Array]:
-    import optax
+    import optax  # Only these fits pay for the import.
 
-    transformation = optax.with_extra_args_support(optimizer or lbfgs())
+    transformation = optax.with_extra_args_support(optimizer)
 
     @jax.jit
     def loss(point: Array) -> Array:
@@ -85,7 +80,7 @@ def _descend(
             slope, state.memory, state.point, value=value, grad=slope, value_fn=loss
         )
         point = optax.apply_updates(state.point, updates)
-        done = ~(slope @ slope / 2 > _HANDOVER_GAP) | ~jnp.isfinite(point).all()
+        done = ~(slope @ slope / 2 > HANDOVER_GAP / 10) | ~jnp.isfinite(point).all()
         return _State(jnp.where(done, state.point, point), memory, state.steps + ~done, done)
 
     origin = jnp.zeros_like(start)

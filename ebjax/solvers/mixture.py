@@ -37,6 +37,10 @@ class Problem(NamedTuple):
     def width(self) -> int:
         return jax.tree.leaves(self.components)[0].shape[0]
 
+    @property
+    def costly(self) -> bool:
+        return getattr(self.likelihood, "costly", False)
+
 
 class Lookup(Record):
     """The likelihood of rows that are their own log-likelihoods. Components are column numbers."""
@@ -143,5 +147,6 @@ def evaluate(problem: Problem, weights: Array, *, by_row: bool = False) -> Evalu
         width=problem.width,
         keep=by_row,
         in_cache=True,
+        plain=not problem.costly,
     )
     return Evaluation(*totals, *(fetch(rows) if by_row else (None, None)))

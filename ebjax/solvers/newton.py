@@ -42,7 +42,7 @@ class Newton(MixtureSolver):
     def _solve(self, problem: Problem, compress: Compress, start: Array, tol: Array) -> Solution:
         xp = namespace()
         no_steps = xp.zeros((), int)
-        size, costly = problem.rows.size, getattr(problem.likelihood, "costly", False)
+        size, costly = problem.rows.size, problem.costly
         small = size <= _MAX_DIRECT_ROWS and size * problem.width <= _MAX_SMALL_ELEMENTS
         if small or size <= 256:
             problem = tabulated(problem, size) if costly else problem
@@ -97,8 +97,7 @@ class Newton(MixtureSolver):
         def on(rows: Rows) -> Problem:
             padded = problem._replace(rows=pad_like(rows, problem.rows, problem.width))
             small = rows.size * problem.width <= _MAX_SMALL_ELEMENTS
-            costly = getattr(problem.likelihood, "costly", False)
-            return tabulated(padded, rows.size) if small and costly else padded
+            return tabulated(padded, rows.size) if small and problem.costly else padded
 
         no_steps = namespace().zeros((), int)
         if not is_eager() or rows.size <= _COARSEN_ABOVE:

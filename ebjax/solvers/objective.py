@@ -97,7 +97,9 @@ class Objective(NamedTuple):
 
     def _fold(self, step: Callable[..., Tree], at: Array, zero: Tree, copies: int) -> Tree:
         width = self.terms.width * copies
-        return fold_units(step, (self.terms, at), zero, self.rows, merge=_add, width=width, keep=False)[0]
+        return fold_units(
+            step, (self.terms, at), zero, self.rows, merge=_add, width=width, keep=False
+        )[0]
 
     def value(self, coordinates: Array) -> Array:
         """For tracing and differentiating."""
@@ -109,7 +111,11 @@ class Objective(NamedTuple):
         xp = namespace()
         zero = xp.zeros((len(candidates), self.terms.count))
         sums = self._fold(_add_candidates, candidates, zero, len(candidates))
-        totals = fetch(_finished_values(self.terms, candidates, sums)) if self.terms.finished else sums[:, 0]
+        totals = (
+            fetch(_finished_values(self.terms, candidates, sums))
+            if self.terms.finished
+            else sums[:, 0]
+        )
         return xp.where(totals < xp.inf, totals / self.total_weight, -xp.inf)
 
     def expansion(self, coordinates: Array) -> Expansion:

@@ -30,6 +30,8 @@ def _chosen(sample: Objective, starts: Starts, init: Array | None) -> tuple[Arra
     """Starting points, and how many of them to use."""
     xp = namespace()
     places, variants, size = starts.candidates.shape
+    if places * variants == 1:
+        return starts.candidates[0], xp.ones((), int)
     flat = starts.candidates.reshape(places * variants, size)
     values = sample.values(xp.concatenate([flat, flat[:1] if init is None else init[None]]))
     table = values[:-1].reshape(places, variants)

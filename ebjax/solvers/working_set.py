@@ -109,6 +109,7 @@ def _newton_target(
             # The rows were padded for blocks of the whole grid; larger blocks would pad them again.
             width=max(capacity, min(width, 512)),
             keep=False,
+            plain=not problem.costly,
         )
         origin, guess = state.coordinates[index] * real, (state.favoured | peaks)[index] & real
         target = maximise(curvature, slope[index], origin, guess, real, tol)
