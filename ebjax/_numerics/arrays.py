@@ -56,7 +56,7 @@ def as_array(name: str, values: Any, *, boolean: bool = True, copy: bool = True)
         )
         numbers = [_number(name, *entry, boolean) for entry in entries]
         array = np.reshape(numbers, array.shape)
-    array = np.array(array, np.float64, copy=copy or None).view()
+    array = _aligned_copy(array) if copy else np.asarray(array, np.float64).view()
     array.flags.writeable = False
     return array
 
@@ -66,6 +66,15 @@ def as_number(name: str, value: Any) -> Array:
     if array.ndim:
         raise ValueError(f"{name} has shape {array.shape}; it needs one number")
     return array
+
+
+def _aligned_copy(array: np.ndarray) -> np.ndarray:
+    """As float64, on a 64-byte boundary, from which XLA reads without copying again."""
+    buffer = np.empty(array.size + 7)
+    start = -buffer.ctypes.data % 64 // 8
+    aligned = buffer[start : start + array.size].reshape(array.shape)
+    aligned[...] = array
+    return aligned
 
 
 def _unconverted(name: str, values: Any) -> np.ndarray:

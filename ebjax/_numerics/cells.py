@@ -11,8 +11,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .pytree import Array, Tree
+from .special import exp, log
 from .staging import is_eager, namespace
 from .units import Rows, fold_units
 
@@ -35,9 +37,8 @@ class Lattice(NamedTuple):
     levels_per_octave: Array
 
     def spacing(self, level: Array) -> Array:
-        return (
-            self.unit * self.step * namespace().exp(level * (math.log(2) / self.levels_per_octave))
-        )
+        log_width = level * (math.log(2) / self.levels_per_octave)
+        return self.unit * self.step * (np.exp if is_eager() else exp)(log_width)
 
 
 class Cells(NamedTuple):
@@ -59,10 +60,17 @@ class _Table(NamedTuple):
     overflowed: Array
 
 
+def _once_if(needed: Array, change: Callable[[Tree], Tree], arrays: Tree) -> Tree:
+    """A loop of at most one step, since XLA updates a loop's arrays in place and copies a branch's."""
+    return jax.lax.while_loop(lambda s: s[0], lambda s: (False, change(s[1])), (needed, arrays))[1]
+
+
 def _claim_slots(table: _Table, key: Array, slot: Array, pending: Array) -> tuple[Array, ...]:
-    """Open addressing for a whole block: the largest key takes a free slot, the rest move on."""
+    """Open addressing for a whole block: the largest key takes a free slot, the rest move on.
+
+    Once the crowded cells are in, most blocks find every unit's cell without entering the loop.
+    """
     size = table.keys.shape[0]
-    stride = (((key ^ (key >> 37)) * 0x2545F4914F6CDD1D) >> 40) | 1
 
     def probe(state: tuple[Array, ...]) -> tuple[Array, ...]:
         keys, slot, pending, fresh, probes = state
@@ -70,13 +78,15 @@ def _claim_slots(table: _Table, key: Array, slot: Array, pending: Array) -> tupl
         keys = keys.at[jnp.where(free, slot, size)].max(key, mode="drop")
         pending &= keys[slot] != key
         # The stride grows, since a small fixed one could stay inside a run of taken slots.
+        stride = (((key ^ (key >> 37)) * 0x2545F4914F6CDD1D) >> 40) | 1
         slot = jnp.where(pending, (slot + stride + 1237 * probes) & (size - 1), slot)
-        return keys, slot, pending, fresh | (free & ~pending), probes + 1
+        fresh |= free & ~pending
+        return keys, slot, pending & (keys[slot] != key), fresh, probes + 1
 
     keys, slot, pending, fresh, _ = jax.lax.while_loop(
         lambda state: state[2].any() & (state[4] < _MAX_PROBES) & ~table.overflowed,
         probe,
-        (table.keys, slot, pending, jnp.zeros_like(pending), 0),
+        (table.keys, slot, pending & (table.keys[slot] != key), jnp.zeros_like(pending), 0),
     )
     return keys, slot, pending, fresh
 
@@ -90,7 +100,9 @@ class _Insert:
         (columns, weights), position, width, kind = self.locate(context, block)
         size = table.keys.shape[0]
         width = jnp.maximum(width, 2.0**-49 * jnp.abs(position))  # A cell spans several floats.
-        level = jnp.floor(jnp.log2(width / lattice.unit) * lattice.levels_per_octave + 0.5)
+        level = jnp.floor(
+            log(width / lattice.unit) * (lattice.levels_per_octave / math.log(2)) + 0.5
+        )
         index = jnp.floor((position - lattice.origin) / lattice.spacing(level) + PHASE)
         whole_level = (level + 4099 * kind).astype(jnp.int64)
         key = jax.lax.bitcast_convert_type(index + 0.5, jnp.int64) + whole_level
@@ -98,16 +110,43 @@ class _Insert:
         slot = (index.astype(jnp.int64) + whole_level * (int(size * PHASE) | 1)) & (size - 1)
         keys, slot, lost, fresh = _claim_slots(table, key, slot, weights > 0)
 
-        def record(stored: Array, values: Array) -> Array:
-            return stored.at[jnp.where(fresh, slot, size)].set(values, mode="drop")
+        def record(stored: Tree) -> Tree:
+            place, values = (
+                jnp.where(fresh, slot, size),
+                (columns, jnp.stack([level, index], axis=1)),
+            )
+            return jax.tree.map(lambda a, new: a.at[place].set(new, mode="drop"), stored, values)
 
-        member = jax.tree.map(record, table.member, columns)
+        member, places = _once_if(fresh.any(), record, (table.member, table.places))
         a, b = (columns[i] - member[i][slot] for i in (0, 1))
         terms = jnp.stack([jnp.ones_like(a), a, b, a * a, a * b, b * b], axis=1)
-        places = record(table.places, jnp.stack([level, index], axis=1))
         target = jnp.where(weights > 0, slot, size)
         sums = table.sums.at[target].add(weights[:, None] * terms, mode="drop")
         return _Table(keys, places, sums, member, table.overflowed | lost.any()), None
+
+
+def _united(first: _Table, second: _Table) -> _Table:
+    """Two tables on the host as one list of their cells, which is no longer a hash table."""
+    both = jax.tree.map(
+        lambda a, b: np.concatenate([a[first.keys != _EMPTY], b[second.keys != _EMPTY]]),
+        first[:-1],
+        second[:-1],
+    )
+    keys, places, sums, member = both
+    keys, kept, cell = np.unique(keys, return_index=True, return_inverse=True)
+    # Moments are moved to the member that is kept.
+    (n, a, b, aa, ab, bb), (u, v) = sums.T, (column - column[kept][cell] for column in member[:2])
+    moved = (
+        n,
+        a + n * u,
+        b + n * v,
+        aa + u * (2 * a + n * u),
+        ab + u * b + v * (a + n * u),
+        bb + v * (2 * b + n * v),
+    )
+    sums = np.stack([np.bincount(cell, moment, len(keys)) for moment in moved], axis=1)
+    member = jax.tree.map(lambda column: column[kept], member)
+    return _Table(keys, places[kept], sums, member, first.overflowed | second.overflowed)
 
 
 def group(
@@ -131,7 +170,9 @@ def group(
         overflowed=xp.asarray(False),
     )
     insert = _Insert(locate)
-    table, _ = fold_units(insert, (shared, lattice), table, rows, keep=False, plain=True)
+    table, _ = fold_units(
+        insert, (shared, lattice), table, rows, merge=_united, keep=False, plain=True
+    )
     occupied = table.keys != _EMPTY
     overflowed = table.overflowed | (occupied.sum() > slots // 2)
     if is_eager() and overflowed and slots < max_slots:

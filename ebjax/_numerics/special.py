@@ -100,6 +100,20 @@ def _log1p_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Ar
     return log1p(*primals), tangents[0] / (1 + primals[0])
 
 
+def root(x: Array) -> Array:
+    """The square root, with slope 0 at 0."""
+    return jnp.where(x == 0, 0.0, jnp.sqrt(jnp.where(x == 0, 1.0, x)))
+
+
+def angle(y: Array, x: Array) -> Array:
+    """`arctan2` in the first quadrant, in a form that vectorises. It halves the angle twice."""
+    slope = jnp.where(y < x, y, x) / jnp.where(y < x, x, y)
+    for _ in range(2):
+        slope /= 1 + jnp.sqrt(1 + slope * slope)
+    smaller = 4 * slope * polynomial(-slope * slope, [1 / (2 * k + 1) for k in range(11)])
+    return jnp.where(y < x, smaller, math.pi / 2 - smaller)
+
+
 def shifted_exp(log_value: Array, shift: Array) -> Array:
     """exp(log_value - shift) for a shift that is the largest `log_value`.
 

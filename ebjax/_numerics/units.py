@@ -42,7 +42,7 @@ class _Sizes(NamedTuple):
 # Past four lanes, dispatch from Python is the limit.
 _LANES = min(os.cpu_count() or 1, 4)
 _CPU = _Sizes(2**19, (2**8, 2**10, 2**12, 2**14))
-_CACHED_ELEMENTS, _CACHED_ROWS = 2**15, 16
+_CACHED_ELEMENTS, _CACHED_ROWS, _NARROW_ROWS = 2**15, 16, 2**12
 # From this many rows, a pass repays compiling a shape of its own.
 MANY_ROWS = 2**18
 _ACCELERATOR = _Sizes(2**28, (2**12, 2**14, 2**16, 2**20, 2**23))
@@ -173,9 +173,9 @@ def fold_units(
 
     size = inner = _block_size(rows, width)
     if in_cache and _sizes() is _CPU:
-        inner = max(_CACHED_ROWS, 2 ** (_CACHED_ELEMENTS // width).bit_length())
-    if inner < size and rows.size >= MANY_ROWS:
-        size *= 8  # Fewer dispatches from Python.
+        inner = min(size, max(_CACHED_ROWS, 2 ** (_CACHED_ELEMENTS // width).bit_length()))
+    if rows.size >= MANY_ROWS and _sizes() is _CPU and (inner < size or width == 1):
+        size, inner = 8 * size, min(inner, _NARROW_ROWS)  # Fewer dispatches from Python.
     run_block = functools.partial(_scan_chunk[plain], step=step, block=inner, traced=False)
     return _fold_from_host(run_block, shared, carry, rows, size, merge, keep)
 
@@ -194,11 +194,19 @@ def _fold_from_host(
         shared = jax.device_put(shared)
     leaves, structure = jax.tree.flatten(rows)
     output = _Output(rows.size)
+    # A column that repeats one number is laid out once for all whole blocks.
+    repeated = [
+        jax.device_put(leaf[:size]) if len(blocks) > 4 and not any(leaf.strides) else None
+        for leaf in leaves
+    ]
 
     def run(stretch: list[slice]) -> Tree:
         state, pending = carry, None
         for part in stretch:
-            block = jax.tree.unflatten(structure, [leaf[part] for leaf in leaves])
+            whole = part.stop - part.start == size
+            pairs = zip(leaves, repeated, strict=True)
+            parts = [same if whole and same is not None else leaf[part] for leaf, same in pairs]
+            block = jax.tree.unflatten(structure, parts)
             state, values = step(shared, state, pad(block, size))
             # Each block is awaited once the next is dispatched, so the device never waits.
             if pending is not None:

@@ -20,6 +20,7 @@ Missing = Literal["raise", "omit"]
 LEAVE_OUT = "weight 0 leaves the row out of the fit"
 # The log kernel of a unit 10 standard errors away.
 FAR_LOG_KERNEL = -50.0
+_CHECKED_ROWS = 2**16
 
 
 class Data(Record):
@@ -185,7 +186,12 @@ class Data(Record):
                     return
         with np.errstate(invalid="ignore"):
             rows = jax.tree.map(lambda array: np.asarray(array, np.float64), rows)
-            raise_first(self._row_checks(rows, fitting=fitting))
+            # Stretches that stay in cache are quicker, and a fault is rare.
+            for start in range(0, max(len(self), 1), _CHECKED_ROWS):
+                part = slice(start, start + _CHECKED_ROWS)
+                stretch = jax.tree.map(lambda a, part=part: a[part] if a.ndim else a, rows)
+                if any(check.failed.any() for check in self._row_checks(stretch, fitting=fitting)):
+                    raise_first(self._row_checks(rows, fitting=fitting))
 
     def _screened(self, block: Rows) -> Rows:
         """The block with missing and uninformative rows made weightless and harmless.
@@ -195,7 +201,7 @@ class Data(Record):
         """
         columns, weights = block
         usable = (weights > 0) & self._informative(*columns) & ~_any(map(_is_nan, columns))
-        donor = jnp.argmax(usable)
+        donor = jax.lax.cond(usable[0], lambda: jnp.zeros((), int), lambda: jnp.argmax(usable))
 
         def replace(column: Array) -> Array:
             stand_in = jnp.where(usable[donor], jax.lax.stop_gradient(column[donor]), 1.0)
@@ -230,7 +236,7 @@ def check_data(data: Any) -> None:
 
 def count_checks(counts: Array, name: str) -> Iterator[Check]:
     yield Check((counts < 0) | (counts == math.inf), name, "is negative or infinite")
-    yield Check(abs(counts - counts.round()) > 0, name, "is not a whole number")
+    yield Check((counts != counts.round()) & (counts == counts), name, "is not a whole number")
 
 
 def _is_nan(column: Array) -> Array:

@@ -7,7 +7,14 @@ import jax.numpy as jnp
 
 from .._numerics.arrays import Check, as_array
 from .._numerics.pytree import Array
-from .._numerics.special import floored_log, log_likelihood_ratio, log_poisson_peak, relative_to
+from .._numerics.special import (
+    angle,
+    floored_log,
+    log_likelihood_ratio,
+    log_poisson_peak,
+    relative_to,
+    root,
+)
 from .._numerics.staging import namespace
 from .base import Missing, ScaledData, count_checks
 
@@ -64,7 +71,7 @@ class BinomialData(ScaledData):
 
     def _locate(self, *row: Array) -> tuple[Array, Array]:
         successes, trials = row
-        return 2 * jnp.arctan2(jnp.sqrt(successes), jnp.sqrt(_failures(*row))), trials**-0.5
+        return 2 * angle(root(successes), root(_failures(*row))), 1 / jnp.sqrt(trials)
 
     def _from_scale(self, position: Array) -> Array:
         return namespace().sin(position / 2) ** 2

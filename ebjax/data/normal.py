@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from .._numerics.arrays import Check, as_array
 from .._numerics.pytree import Array
-from .._numerics.special import LOG_2PI
+from .._numerics.special import LOG_2PI, log
 from .base import LEAVE_OUT, Missing, ScaledData
 
 
@@ -50,7 +50,7 @@ class NormalData(ScaledData):
         return -0.5 * ((x - theta) * (1 / se)) ** 2
 
     def _log_peak(self, *row: Array) -> Array:
-        return -0.5 * LOG_2PI - jnp.log(_positive(row[1]))
+        return -0.5 * LOG_2PI - log(_positive(row[1]))
 
     def _log_kernel_parts(self, theta: Array, hull: Array, *row: Array) -> tuple[Array, Array]:
         x, se = row[0], _positive(row[1])

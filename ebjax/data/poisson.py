@@ -8,7 +8,13 @@ import jax.numpy as jnp
 
 from .._numerics.arrays import Check, as_array
 from .._numerics.pytree import Array
-from .._numerics.special import floored_log, log_likelihood_ratio, log_poisson_peak, relative_to
+from .._numerics.special import (
+    floored_log,
+    log_likelihood_ratio,
+    log_poisson_peak,
+    relative_to,
+    root,
+)
 from .base import Missing, ScaledData, count_checks
 
 
@@ -57,7 +63,7 @@ class PoissonData(ScaledData):
 
     def _locate(self, *row: Array) -> tuple[Array, Array]:
         counts, exposure = row
-        return 2 * jnp.sqrt(counts / exposure), exposure**-0.5
+        return 2 * root(counts / exposure), 1 / jnp.sqrt(exposure)
 
     def _from_scale(self, position: Array) -> Array:
         return (position / 2) ** 2

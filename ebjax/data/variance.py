@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from .._numerics.arrays import Check, as_array
 from .._numerics.pytree import Array
-from .._numerics.special import floored_log, log_likelihood_ratio, log_poisson_peak
+from .._numerics.special import floored_log, log, log_likelihood_ratio, log_poisson_peak
 from .._numerics.staging import namespace
 from .base import LEAVE_OUT, Missing, ScaledData
 
@@ -65,7 +65,7 @@ class VarianceData(ScaledData):
 
     def _locate(self, *row: Array) -> tuple[Array, Array]:
         s2, df = row
-        return jnp.log(s2), jnp.sqrt(2 / df)
+        return log(s2), jnp.sqrt(2 / df)
 
     def _from_scale(self, position: Array) -> Array:
         return namespace().exp(position)

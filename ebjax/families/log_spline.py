@@ -70,8 +70,8 @@ class LogSpline(OnGrid, SmoothFamily):
             # A default grid moves its nearest point onto the spike.
             grid = xp.where(marked, self.spike, grid) if self.atoms is None else grid
             basis = xp.concatenate([marked[:, None], basis], axis=1)
-        samples = stand_ins(model, rows, seen)
-        guide = pilot(model, samples[0], (grid.min(), grid.max()))
+        sample, cells = stand_ins(model, rows, seen)
+        guide = pilot(model, sample, (grid.min(), grid.max()))
         beyond = xp.abs(guide.estimates - xp.clip(guide.estimates, grid.min(), grid.max()))
         missed = (beyond > 10 * guide.errors).any() * Status.GRID_MISSES_DATA.value
         fault = xp.where(coarse, Status.GRID_TOO_COARSE, missed)

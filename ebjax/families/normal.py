@@ -95,7 +95,7 @@ class Normal(Parametric):
         family = self if self.loc is None else self._replace(loc=xp.asarray(self.loc - mean))
         centred = family._terms(model, links | {"loc": Location(0.0, se + scale)})
         starts = Starts(optimum[None, None], 0)
-        return Plan(terms, Objective(centred, pair, count), [pair], starts, None, self._checks())
+        return Plan(terms, Objective(centred, pair, count), pair, starts, None, self._checks())
 
 
 class _Restricted(ParametricTerms):

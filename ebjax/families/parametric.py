@@ -134,13 +134,13 @@ class Parametric(SmoothFamily):
     def _plan(self, data: Data, rows: Rows, seen: Survey, init: Tree, solver: Solver) -> Plan:
         model = data._model()
         checks = self._checks() + self._model_checks(model)
-        samples = stand_ins(model, rows, seen, cheap=has_closed_form(model, self._component))
-        guide = pilot(model, samples[0], self._support())
+        sample, cells = stand_ins(model, rows, seen, cheap=has_closed_form(model, self._component))
+        guide = pilot(model, sample, self._support())
         terms = self._terms(model, self._scaled_links(guide))
         starts = Starts(terms.coordinates(self._candidates(guide)), self._peaks)
         start = None if init is None else terms.coordinates(self._parameters_of(init) or {})
         return Plan(
-            terms, Objective(terms, rows, seen.total_weight), samples, starts, start, checks
+            terms, Objective(terms, rows, seen.total_weight, cells), sample, starts, start, checks
         )
 
     def _reading(

@@ -1,5 +1,6 @@
 """A few rows that stand in for all the data, and the rough summaries that starts are made from."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -73,27 +74,38 @@ def _usable_weights(model: Data, block: Rows) -> Array:
     return model._screened(block).weights
 
 
-def stand_ins(model: Data, rows: Rows, seen: Survey, *, cheap: bool = True) -> list[Rows]:
-    """Rows with nearly the data's likelihood, fewest first; small data stands for itself."""
+class StandIns(NamedTuple):
+    """Rows with nearly the data's likelihood. Small data stands for itself."""
+
+    sample: Rows
+    cells: Rows | None = None  # if they are known to be good, and are worth having
+
+
+def stand_ins(model: Data, rows: Rows, seen: Survey, *, cheap: bool = True) -> StandIns:
     largest = _SIZES[-1 if cheap else 0]
 
     def padded(rows: Rows) -> Rows:
-        return pad(rows, next(size for size in _SIZES if size >= rows.size)) if is_eager() else rows
+        if not is_eager() or rows.size > _SIZES[-1]:
+            return rows
+        return pad(rows, next(size for size in _SIZES if size >= rows.size))
 
     def sampled() -> Rows:
         weights = map_units(_usable_weights, model, rows, 1)
         return compression.thinned(rows._replace(weights=weights), largest)
 
     if rows.size <= largest:
-        return [padded(fetch(rows))]
+        return StandIns(padded(fetch(rows)))
     if not isinstance(model, ScaledData):
-        return [padded(sampled())]
+        return StandIns(padded(sampled()))
+    # Counts have few cells, in which the likelihood is further from quadratic.
+    coarseness = _COARSENESS if model._domain[0] == -math.inf else _COARSENESS / 2
     cells = compression.by_moments(
-        rows, locate, model, seen.frame, rows, _COARSENESS, compression.LARGE_SLOTS
+        rows, locate, model, seen.frame, rows, coarseness, compression.LARGE_SLOTS
     )
-    sample = branch((cells.weights > 0).any(), lambda: compression.thinned(cells, largest), sampled)
-    between = is_eager() and largest < cells.size < rows.size / 4
-    return [padded(sample), *([cells] if between else [])]
+    filled = (cells.weights > 0).any()
+    sample = branch(filled, lambda: compression.thinned(cells, largest), sampled)
+    useful = is_eager() and filled and cells.size < rows.size / 8
+    return StandIns(padded(sample), padded(cells) if useful else None)
 
 
 def _located(shared: Tree, block: Rows) -> tuple[Array, Array, Array]:

@@ -44,7 +44,7 @@ class Plan(NamedTuple):
 
     terms: Marginal
     objective: Objective  # on the data, or on a sufficient statistic
-    stand_ins: list[Rows]
+    sample: Rows
     starts: Starts
     init: Array | None
     checks: list[Check]
@@ -80,14 +80,14 @@ class SmoothFamily(Family):
         nowhere = Summit.nowhere(plan.starts.candidates[0, 0])
         summit = branch(
             valid,
-            lambda: maximise(objective, plan.stand_ins, plan.starts, plan.init, tol, solver),
+            lambda: maximise(objective, plan.sample, plan.starts, plan.init, tol, solver),
             lambda: nowhere,
         )
         possible = xp.isfinite(summit.at.value)
         if is_eager() and not possible:
             _raise_for_impossible_row(objective, summit.coordinates)
         summit = summit.or_else(possible, nowhere)
-        flat = flat_coordinates(objective._replace(rows=plan.stand_ins[0]), summit)
+        flat = flat_coordinates(objective._replace(rows=plan.sample, cells=None), summit)
         reading = family._reading(plan.terms, summit.coordinates, flat, seen)
 
         converged = summit.gap <= tol

@@ -56,6 +56,9 @@ class _Extent(NamedTuple):
 class _Centred(ComponentLikelihood):
     loc: Array
 
+    def published(self, values: Array) -> Any:
+        return self.component(values)
+
 
 class _Normals(_Centred):
     def component(self, value: Array) -> Normal:
@@ -64,10 +67,16 @@ class _Normals(_Centred):
 
 class _Uniforms(_Centred):
     def component(self, value: Array) -> Uniform:
+        """The ends are left unordered, so that what depends on the shared one is computed once."""
         xp, (low, high), end = namespace(), self.model._domain, self.loc + value
-        end = xp.where(end < low, low, xp.where(end > high, high, end))
         return Uniform._unchecked(
-            xp.where(value < 0, end, self.loc), xp.where(value < 0, self.loc, end)
+            self.loc, xp.where(end < low, low, xp.where(end > high, high, end))
+        )
+
+    def published(self, values: Array) -> Uniform:
+        xp, end = namespace(), self.component(values).high
+        return Uniform._unchecked(
+            xp.where(values < 0, end, self.loc), xp.where(values < 0, self.loc, end)
         )
 
 
@@ -170,7 +179,7 @@ class _AroundMode(MixtureFamily):
             outcome = outcome._replace(log_likelihood=outcome.log_likelihood - penalty)
         if is_eager():
             values, weights = values[live], weights[live]
-        prior = Mixture._unchecked(weights, likelihood.component(values))
+        prior = Mixture._unchecked(weights, likelihood.published(values))
         # Wide components reach every unit, so a low density says nothing about the ladder.
         outcome = outcome._replace(lowest=outcome.lowest if family.scales is not None else 0.0)
         return weighing.estimate(outcome, prior, coarse, loc=loc, pi0=pi0)

@@ -61,7 +61,7 @@ def by_moments(
     # Finer cells save exact passes, which grow in cost with N while the cells do not. At this
     # step the second exact pass of a mixture usually certifies the default tolerance.
     step = 0.26 * coarseness / min(max(units.size / 1e5, 0.03), 10.0) ** (1 / 6)
-    slots = SLOTS if units.size < MANY_ROWS * coarseness**4 else LARGE_SLOTS
+    slots = SLOTS if units.size < MANY_ROWS * coarseness**8 else LARGE_SLOTS
     return moment_matched_rows(_group(units, rows, locate, model, frame, step, slots, max_slots))
 
 

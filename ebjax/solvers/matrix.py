@@ -11,10 +11,10 @@ from .._numerics.staging import fetch, is_eager, namespace
 from .._numerics.units import Rows, resident
 from . import driver
 from .base import announce, checked_solver, checked_tol
-from .em import EM
-from .newton import Newton
 from .compression import by_members
+from .em import EM
 from .mixture import Lookup, MixtureSolver, Problem
+from .newton import Newton
 
 
 class MixtureFit(Record):

@@ -12,6 +12,8 @@ from .._numerics.pytree import Array, Record, Tree
 from .._numerics.staging import compiled, fetch, namespace
 from .._numerics.units import Rows, fold_units
 
+_FEW_COORDINATES = 3
+
 
 class Terms(Record):
     """The objective, as `finish` of `count` sums over units. The first sum is the log-likelihood.
@@ -65,6 +67,13 @@ def _add_expansion(shared: Tree, totals: Tree, block: Rows) -> tuple[Tree, None]
     return _add(totals, _second_order(lambda at: _sums(terms, at, block), coordinates)), None
 
 
+def _add_slopes(shared: Tree, totals: Tree, block: Rows) -> tuple[Tree, None]:
+    terms, at = shared
+    jacobian = jax.jacfwd if len(at) <= _FEW_COORDINATES else jax.jacrev
+    slope, value = jacobian(lambda at: (_sums(terms, at, block),) * 2, has_aux=True)(at)
+    return _add(totals, (value, slope)), None
+
+
 def _add_sums(shared: Tree, totals: Array, block: Rows) -> tuple[Array, None]:
     return totals + _sums(*shared, block), None
 
@@ -94,6 +103,8 @@ class Objective(NamedTuple):
     terms: Terms
     rows: Rows
     total_weight: Array
+    # Fewer rows with nearly the same Hessian, which spare a pass over `rows` its own.
+    cells: Rows | None = None
 
     def _fold(self, step: Callable[..., Tree], at: Array, zero: Tree, copies: int) -> Tree:
         width = self.terms.width * copies
@@ -121,7 +132,10 @@ class Objective(NamedTuple):
     def expansion(self, coordinates: Array) -> Expansion:
         xp, size = namespace(), len(coordinates)
         zero = tuple(xp.zeros((self.terms.count, *[size] * order)) for order in range(3))
-        sums = self._fold(_add_expansion, coordinates, zero, 1 + size)
+        few = self if self.cells is None else self._replace(rows=self.cells)
+        sums = few._fold(_add_expansion, coordinates, zero, 1)
+        if self.cells is not None:
+            sums = *self._fold(_add_slopes, coordinates, zero[:2], 1), sums[2]
         if self.terms.finished:
             totals = fetch(_finished_expansion(self.terms, coordinates, sums))
         else:
