@@ -4,6 +4,7 @@ from . import dist, families, solvers
 from ._numerics.warning import FitWarning
 from .classical import james_stein, moderated_t, moderated_variance, robbins, tweedie
 from .data import BinomialData, CustomData, Data, NormalData, PoissonData, StudentData, VarianceData
+from .families.linear import Linear
 from .fitting import Fit, fit
 from .posterior import Posterior, marginal_log_prob, posterior
 from .solvers.matrix import MixtureFit, mixture_weights
@@ -15,6 +16,7 @@ __all__ = [
     "Data",
     "Fit",
     "FitWarning",
+    "Linear",
     "MixtureFit",
     "NormalData",
     "PoissonData",

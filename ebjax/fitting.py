@@ -3,15 +3,13 @@
 from typing import Any
 
 from ._numerics import progress as progress_bar
-from ._numerics.precision import in_float64
 from ._numerics.pytree import Array, Record, Tree
 from .data.base import Data, check_data
 from .dist import Distribution
-from .families import NPMLE, Family
-from .families.base import Estimate, Flags
+from .families import NPMLE, Custom, Family
+from .families.base import Flags
 from .posterior import Posterior
-from .solvers.base import Solver, announce, checked_solver, checked_tol
-from .solvers.driver import not_differentiable
+from .solvers.base import Solver, announce, checked_tol
 
 
 class Fit(Record):
@@ -30,7 +28,7 @@ class Fit(Record):
     """
 
     prior: Distribution
-    parameters: dict[str, Array]
+    parameters: Tree
     log_likelihood: Array
     gap: Array
     converged: Array
@@ -50,12 +48,7 @@ class Fit(Record):
 
     def posterior(self, data: Data) -> Posterior:
         """The posterior of fitted or new units: `ebjax.posterior(self.prior, data)`."""
-        return Posterior(self.prior, data)
-
-
-def _estimate(family: Family, data: Data, init: Tree, tol: Array, *, solver: Solver) -> Estimate:
-    family, data, init = not_differentiable((family, data, init))
-    return family._fit(data, init, tol, solver=solver)
+        return Posterior(self.prior, data, _fitted=True)
 
 
 def fit(
@@ -79,7 +72,8 @@ def fit(
         progress: Whether to show a progress bar. By default a long eager fit on a terminal does.
 
     With concrete input, bad data raises `ValueError` and a status other than OK warns. Under `jit`
-    and `vmap`, `status` reports both, and invalid input gives NaN.
+    and `vmap`, `status` reports both, and invalid input gives NaN. The prior, parameters and
+    log-likelihood are differentiable, to any order, in the data and the family's arrays.
 
     >>> import ebjax as eb
     >>> data = eb.NormalData([-2, -1, 0, 1, 4], se=1)
@@ -92,11 +86,10 @@ def fit(
         raise ValueError(f"family must be like families.NPMLE(), not {family!r}")
     if not len(data):
         raise ValueError("data has no observations to fit")
-    solver, tolerance = (
-        checked_solver(solver, family._solvers, type(family).__name__),
-        checked_tol(tol),
-    )
-    start = family._initial(init.prior if isinstance(init, Fit) else init)
+    start = init
+    if isinstance(init, Fit):
+        start = init.parameters if isinstance(family, Custom) else init.prior
     with progress_bar.shown(progress):
-        estimate = in_float64(_estimate, family, data, start, tolerance, like=data, solver=solver)
-    return Fit(**estimate._replace(status=announce(estimate.status, estimate.gap))._asdict())
+        prior, parameters, total, report = family._estimate(data, start, checked_tol(tol), solver)
+    report = report._replace(status=announce(report.status, report.gap))
+    return Fit._unchecked(prior, parameters, total, *report)

@@ -40,7 +40,7 @@ def passes(checks: Iterable[Check], position: str = "entry") -> Array:
 
 def as_array(name: str, values: Any, *, boolean: bool = True, copy: bool = True) -> Array:
     """A JAX array as it is; anything else as read-only NumPy float64, with NaN where missing."""
-    if isinstance(values, list | tuple) and any(isinstance(v, jax.Array) for v in values[:1]):
+    if isinstance(values, list | tuple) and any(isinstance(v, jax.Array) for v in values[:64]):
         values = jnp.asarray(values)
     array = values if isinstance(values, jax.Array) else _unconverted(name, values)
     if array.dtype.kind == "b" and not boolean:
@@ -59,6 +59,26 @@ def as_array(name: str, values: Any, *, boolean: bool = True, copy: bool = True)
     array = _aligned_copy(array) if copy else np.asarray(array, np.float64).view()
     array.flags.writeable = False
     return array
+
+
+def as_table(name: str, values: Any) -> tuple[Array, tuple[str, ...] | None]:
+    """An N by p array from an array, a series, a data frame or a dict; and its column names."""
+    labels = list(values) if isinstance(values, dict) else getattr(values, "columns", None)
+    if labels is None:
+        array, label = as_array(name, values), getattr(values, "name", None)
+        if array.ndim not in (1, 2):
+            raise ValueError(f"{name} has shape {array.shape}; it needs (N, p)")
+        names = (label,) if isinstance(label, str) and label else None
+        return array if array.ndim == 2 else array[:, None], names
+    labels = getattr(values, "column_names", labels)
+    names = tuple(map(str, labels))
+    if not names or len(set(names)) < len(names):
+        raise ValueError(f"{name} needs columns with different names, not {names}")
+    columns = [as_array(f"{name} column {str(label)!r}", values[label]) for label in labels]
+    if len({column.shape for column in columns}) > 1 or columns[0].ndim != 1:
+        raise ValueError(f"{name} needs columns of one shape (N,), not {[c.shape for c in columns]}")
+    on_device = any(isinstance(column, jax.Array) for column in columns)
+    return (jnp.stack(columns, axis=1) if on_device else as_array(name, np.stack(columns, axis=1), copy=False)), names
 
 
 def as_number(name: str, value: Any) -> Array:

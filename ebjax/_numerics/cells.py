@@ -20,6 +20,7 @@ from .units import Rows, fold_units
 
 _EMPTY = -(2**63)
 _MAX_PROBES = 48
+_CONTENDED_ROWS = 2**14
 # Round numbers in the data stay off cell edges, where rounding would decide their cell.
 PHASE = 0.3819660112501051
 
@@ -70,17 +71,19 @@ def _claim_slots(table: _Table, key: Array, slot: Array, pending: Array) -> tupl
 
     Once the crowded cells are in, most blocks find every unit's cell without entering the loop.
     """
-    size = table.keys.shape[0]
+    size, patience = table.keys.shape[0], len(key) // 1024 * (len(key) > _CONTENDED_ROWS)
 
     def probe(state: tuple[Array, ...]) -> tuple[Array, ...]:
         keys, slot, pending, fresh, probes = state
         free = pending & (keys[slot] == _EMPTY)
-        keys = keys.at[jnp.where(free, slot, size)].max(key, mode="drop")
+        # Writes to one slot queue up on an accelerator, so a few units claim for the crowds first.
+        claiming = free & (jnp.arange(len(key)) % jnp.maximum(patience >> jnp.minimum(3 * probes, 60), 1) == 0)
+        keys = keys.at[jnp.where(claiming, slot, size)].max(key, mode="drop")
         pending &= keys[slot] != key
         # The stride grows, since a small fixed one could stay inside a run of taken slots.
         stride = (((key ^ (key >> 37)) * 0x2545F4914F6CDD1D) >> 40) | 1
-        slot = jnp.where(pending, (slot + stride + 1237 * probes) & (size - 1), slot)
-        fresh |= free & ~pending
+        slot = jnp.where(pending & (keys[slot] != _EMPTY), (slot + stride + 1237 * probes) & (size - 1), slot)
+        fresh |= claiming & ~pending
         return keys, slot, pending & (keys[slot] != key), fresh, probes + 1
 
     keys, slot, pending, fresh, _ = jax.lax.while_loop(
@@ -89,6 +92,15 @@ def _claim_slots(table: _Table, key: Array, slot: Array, pending: Array) -> tupl
         (table.keys, slot, pending & (table.keys[slot] != key), jnp.zeros_like(pending), 0),
     )
     return keys, slot, pending, fresh
+
+
+def _added(sums: Array, slot: Array, terms: Array) -> Array:
+    """A large block adds into many copies of the table, so that fewer additions queue up."""
+    if len(slot) <= _CONTENDED_ROWS:
+        return sums.at[slot].add(terms, mode="drop")
+    copies = max(1, min(len(slot), 2**22) // len(sums))
+    spread = jnp.zeros((copies, *sums.shape))
+    return sums + spread.at[jnp.arange(len(slot)) % copies, slot].add(terms, mode="drop").sum(axis=0)
 
 
 @dataclass(frozen=True)
@@ -121,7 +133,7 @@ class _Insert:
         a, b = (columns[i] - member[i][slot] for i in (0, 1))
         terms = jnp.stack([jnp.ones_like(a), a, b, a * a, a * b, b * b], axis=1)
         target = jnp.where(weights > 0, slot, size)
-        sums = table.sums.at[target].add(weights[:, None] * terms, mode="drop")
+        sums = _added(table.sums, target, weights[:, None] * terms)
         return _Table(keys, places, sums, member, table.overflowed | lost.any()), None
 
 

@@ -26,14 +26,15 @@ Flat = Callable[..., list[Array]]
 _cached = functools.lru_cache(maxsize=512)
 
 
-def in_float64(function: Callable[..., T], *args: Tree, like: Tree, **static: Any) -> T:
+def in_float64(function: Callable[..., T], *args: Tree, like: Tree, staged: bool = False, **static: Any) -> T:
     """Return `function(*args, **static)`, computed in float64.
 
     Results are NumPy float64 unless `like` holds a JAX array or `args` a tracer; then they are
     JAX arrays of its float type, on its device. `function` and `static` must be hashable.
+    A `staged` function is traced even for concrete `args`.
     """
     arrays = [leaf for leaf in jax.tree.leaves(like) if isinstance(leaf, jax.Array)]
-    if is_traced(args):
+    if staged or is_traced(args):
         leaves, structure = jax.tree.flatten(args)
         dtype = _float_type(arrays or [leaf for leaf in leaves if is_traced(leaf)])
         packed = tuple(_would_be_narrowed(leaf) for leaf in leaves)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._numerics.arrays import Check, as_array, raise_first
+from .._numerics.arrays import Check, as_array, as_table, raise_first
 from .._numerics.precision import on_host
 from .._numerics.pytree import Array, Record
 from .._numerics.staging import float64_scope, is_eager, is_traced
@@ -30,7 +30,7 @@ class Data(Record):
 
     - `weights`: how many units each row stands for (frequencies, never precisions). A row of
       weight 0 is left out of a fit and still gets its posterior.
-    - `covariates`: an N by p array or data frame, kept for families that use it.
+    - `covariates`: an N by p array or data frame, for families that use it.
     - `missing`: "raise", or "omit" to leave rows with NaN, None, NA or a mask out of a fit. An
       omitted row keeps its place: its posterior is the prior, its log marginal is 0.
 
@@ -38,11 +38,12 @@ class Data(Record):
     `self`, so that compiled code depends on `_model()` alone.
     """
 
-    _static = ("names", "missing")
+    _static = ("names", "covariate_names", "missing")
     names: tuple[str, ...]
     columns: tuple[Array, ...]
     weights: Array | None
     covariates: Array | None
+    covariate_names: tuple[str, ...] | None
     missing: Missing
 
     # The values that θ can take.
@@ -59,21 +60,19 @@ class Data(Record):
         if missing not in ("raise", "omit"):
             raise ValueError(f"missing must be 'raise' or 'omit', not {missing!r}")
         weights = None if weights is None else as_array("weights", weights)
+        table, labels = (None, None) if covariates is None else as_table("covariates", covariates)
         self._check_shapes(columns if weights is None else columns | {"weights": weights})
         super().__init__(
             names=tuple(columns),
             columns=tuple(columns.values()),
             weights=weights,
-            covariates=None if covariates is None else as_array("covariates", covariates),
+            covariates=table,
+            covariate_names=labels,
             missing=missing,
             **fields,
         )
-        if self.covariates is not None:
-            shape = self.covariates.shape
-            if len(shape) not in (1, 2) or shape[0] != len(self):
-                raise ValueError(f"covariates has shape {shape}; it needs ({len(self)}, p)")
-            if len(shape) == 1:
-                self.__dict__["covariates"] = self.covariates[:, None]
+        if table is not None and len(table) != len(self):
+            raise ValueError(f"covariates has shape {table.shape}; it needs ({len(self)}, p)")
         if not is_traced(self):
             self._raise_for_bad_rows(fitting=False)
 
@@ -143,7 +142,7 @@ class Data(Record):
     # The model's view of the rows.
 
     def _model(self) -> Self:
-        return self._replace(columns=None, weights=None, covariates=None)
+        return self._replace(columns=None, weights=None, covariates=None, covariate_names=None)
 
     def _rows(self) -> Rows:
         """Full-length columns. A row with a missing weight or covariate is marked as missing."""
@@ -178,6 +177,9 @@ class Data(Record):
         if self.covariates is not None:
             covariates = np.asarray(self.covariates)
             bad = np.isinf(covariates) if self.missing == "omit" else ~np.isfinite(covariates)
+            for column in np.flatnonzero(bad.any(axis=0)) if self.covariate_names else ():
+                name = f"covariates column {self.covariate_names[column]!r}"  # type: ignore[index]
+                raise_first([Check(bad[:, column], name, "is missing or infinite")])
             raise_first([Check(bad, "covariates", "is missing or infinite")])
         rows = Rows(self.columns, np.ones(()) if self.weights is None else self.weights)
         if not all(map(on_host, jax.tree.leaves(rows))):

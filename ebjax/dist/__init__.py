@@ -2,16 +2,20 @@
 
 from .base import Distribution
 from .beta import Beta
+from .conditional import Coefficients, Conditional
 from .discrete import Discrete, PointMass
 from .exponential import Exponential, Laplace
 from .gamma import Gamma
 from .inverse_chi2 import ScaledInvChi2
 from .mixture import Mixture
 from .normal import Normal
+from .shifted import Shifted
 from .uniform import Uniform
 
 __all__ = [
     "Beta",
+    "Coefficients",
+    "Conditional",
     "Discrete",
     "Distribution",
     "Exponential",
@@ -21,5 +25,6 @@ __all__ = [
     "Normal",
     "PointMass",
     "ScaledInvChi2",
+    "Shifted",
     "Uniform",
 ]

@@ -74,6 +74,13 @@ class Distribution(Record):
         """Faults in the parameters. Runs on NumPy and JAX arrays."""
         raise NotImplementedError
 
+    def _is_invalid(self) -> Array:
+        return jnp.asarray([False, *(jnp.any(check.failed) for check in self._checks())]).any()
+
+    def _with_core(self, change: Callable[[Any], Any]) -> "Distribution":
+        """With `change` applied to the distribution that all units share, up to shift and scale."""
+        return change(self)
+
     def _raise_if_invalid(self) -> None:
         if not is_traced(self):
             concrete = jax.tree.map(lambda array: np.asarray(array, np.float64), self)
@@ -134,9 +141,8 @@ class _Kernel:
     def __call__(self, shared: Tree, block: Rows) -> Array:
         def one(own: list[Array], argument: Array) -> Array:
             distribution = shared[0]._joined(own)
-            invalid = jnp.stack([jnp.any(check.failed) for check in distribution._checks()]).any()
             value = self.summary(distribution._law(), argument, shared[1])
-            return jnp.where(invalid, jnp.nan, value)
+            return jnp.where(distribution._is_invalid(), jnp.nan, value)
 
         return jax.vmap(one)(*block.columns)
 

@@ -9,7 +9,9 @@ from .._numerics.arrays import Check, as_array
 from .._numerics.pytree import Array, Record
 from .base import Distribution, check_broadcast, weight_checks
 from .blend import Blend, Group, blend, groups_of
+from .conditional import Conditional
 from .law import Law
+from .shifted import Shifted
 
 
 class Mixture(Distribution):
@@ -28,7 +30,7 @@ class Mixture(Distribution):
         if weights.ndim not in (1, 2):
             raise ValueError(f"weights has shape {weights.shape}; it needs (K,) or (N, K)")
         if isinstance(components, Distribution):
-            if components._rank or isinstance(components, Mixture):
+            if components._rank or isinstance(components, Mixture | Shifted | Conditional):
                 kind = type(components).__name__
                 raise ValueError(f"components: a {kind} must be listed, as in [first, second]")
             for (name, _), leaf in zip(components._ranks(), jax.tree.leaves(components), strict=True):
@@ -36,7 +38,7 @@ class Mixture(Distribution):
         else:
             components = tuple(components) if isinstance(components, Sequence) else (components,)
             for index, component in enumerate(components):
-                if not isinstance(component, Distribution):
+                if not isinstance(component, Distribution) or isinstance(component, Conditional):
                     raise ValueError(f"components: entry {index} is not from ebjax.dist")
             if len(components) != weights.shape[-1]:
                 raise ValueError(f"weights has shape {weights.shape}, for {len(components)} components")

@@ -2,6 +2,8 @@
 
 from .base import Family
 from .conjugate import Beta, Gamma, ScaledInvChi2
+from .custom import Custom
+from .location_scale import LocationScale
 from .log_spline import LogSpline
 from .normal import Normal
 from .npmle import NPMLE, SmoothNPMLE
@@ -11,8 +13,10 @@ from .unimodal import ScaleMixture, Unimodal
 __all__ = [
     "NPMLE",
     "Beta",
+    "Custom",
     "Family",
     "Gamma",
+    "LocationScale",
     "LogSpline",
     "Normal",
     "PointExponential",

@@ -3,10 +3,19 @@
 from collections.abc import Iterator
 from typing import Any, ClassVar, NamedTuple
 
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._numerics.implicit import solve_implicitly
 from .._numerics.pytree import Array, Record, Tree
-from .._numerics.staging import is_traced
+from .._numerics.staging import fetch, is_traced
+from .._numerics.units import Rows
 from ..data import Data
 from ..dist import Distribution
+from ..solvers.base import checked_solver
+from ..solvers.objective import Objective, Terms
+from ..solvers.sensitivity import Optimum, Solved, tangents_of
 
 
 class Flags(Record):
@@ -29,16 +38,27 @@ class Flags(Record):
         return super().__repr__() if is_traced(self) or self.mask.ndim > 1 else repr(tuple(self))
 
 
-class Estimate(NamedTuple):
-    prior: Distribution
-    parameters: dict[str, Array]
-    log_likelihood: Array
+NO_FLAGS = Flags(names=(), mask=np.zeros(0, bool))
+
+
+class Report(NamedTuple):
     gap: Array
     converged: Array
     status: Array
     steps: Array
-    boundary: Flags
-    unidentified: Flags
+    boundary: Flags = NO_FLAGS
+    unidentified: Flags = NO_FLAGS
+
+
+class Estimate(NamedTuple):
+    prior: Distribution
+    parameters: Tree
+    log_likelihood: Array
+    report: Report
+
+
+# The results of `Solved` are the prior and the parameters.
+Fitted = tuple[Solved, tuple[Optimum, Report]]
 
 
 class Family(Record):
@@ -51,6 +71,35 @@ class Family(Record):
         """The user's `init` as the arrays that `_fit` takes."""
         raise NotImplementedError
 
-    def _fit(self, data: Data, init: Tree, tol: Array, *, solver: Any) -> Estimate:
-        """Runs in float64, eagerly or traced."""
+    def _fit(self, data: Data, init: Tree, tol: Array, *, solver: Any) -> Fitted:
+        """Runs in float64, eagerly or traced, and is never differentiated."""
         raise NotImplementedError
+
+    def _objective(self, data: Data, context: Tree) -> tuple[Terms, Rows]:
+        """What `_fit` maximised, as a differentiable function of the family and the data."""
+        raise NotImplementedError
+
+    def _estimate(self, data: Data, init: Any, tol: Array, solver: Any) -> Estimate:
+        solver = checked_solver(solver, self._solvers, type(self).__name__)
+        inputs = self, data, self._initial(init), tol
+        solved, (_, report) = solve_implicitly(_fit, _tangents, *inputs, like=data, solver=solver)
+        prior, parameters = solved.results
+        return Estimate(prior, parameters, solved.log_likelihood, report)
+
+
+def _fit(family: Family, data: Data, init: Tree, tol: Array, *, solver: Any) -> Fitted:
+    family, init, tol = fetch((family, init, tol))
+    return family._fit(data, init, tol, solver=solver)
+
+
+def _tangents(solved: Solved, diagnostics: Tree, inputs_at: Any, moving: Tree, tangents: Tree) -> Solved:
+    optimum = diagnostics[0]
+
+    def objective_at(moving: Tree) -> Objective:
+        family, data, *_ = inputs_at(moving)
+        terms, rows = family._objective(data, optimum.context)
+        # Any positive constant would do, since the gradient that it divides is 0.
+        total = jax.lax.stop_gradient(jnp.where(rows.weights > 0, rows.weights, 0.0).sum())
+        return Objective(terms, rows, total)
+
+    return tangents_of(objective_at, solved, optimum, moving, tangents)

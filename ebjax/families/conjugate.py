@@ -10,8 +10,9 @@ from ..dist.beta import BetaByMean
 from ..dist.gamma import GammaByMean
 from ..dist.inverse_chi2 import InverseChi2BySpread
 from .links import Concentration, DegreesOfFreedom, Link, Positive, Proportion
-from .parametric import Parametric, Values
+from .parametric import Parametric
 from .pilot import RUNGS, Pilot
+from .terms import Values
 
 
 class _Relative(Parametric):

@@ -14,10 +14,12 @@ import numbers
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
+import jax.numpy as jnp
+
 from .._numerics import progress
 from .._numerics.arrays import as_array
 from .._numerics.cells import PHASE, Lattice, group
-from .._numerics.pytree import Array, Record
+from .._numerics.pytree import Array, Record, Tree
 from .._numerics.staging import bincount, fetch, is_eager, namespace, round_up, scatter_max
 from .._numerics.units import Rows
 from ..data.base import Data, ScaledData
@@ -61,11 +63,11 @@ class OnGrid(Record):
         return {"grid": self.grid} | {n: v for n, v in others.items() if n not in OnGrid._fields}
 
     def _grid(
-        self, place: Callable[..., tuple[Array, Array]], model: Data, rows: Rows, seen: Survey
-    ) -> tuple[Array, Array]:
-        """The given grid or else the one from `place`, and whether it is too coarse."""
+        self, place: Callable[..., Tree], model: Data, rows: Rows, seen: Survey
+    ) -> tuple[Array, Array, Tree]:
+        """The given grid or else the one from `place`, whether it is too coarse, and its origin."""
         if self.atoms is not None:
-            return fetch(self.atoms), namespace().asarray(False)
+            return fetch(self.atoms), namespace().asarray(False), None
         if not isinstance(model, ScaledData):
             name = type(self).__name__
             raise ValueError(f"grid: CustomData needs the values of θ, as in {name}(grid=array)")
@@ -80,19 +82,42 @@ def moved_to(grid: Array, atoms: Array, weights: Array) -> Array:
     return bincount(order[nearest], weights, len(grid))
 
 
-def even_grid(model: ScaledData, rows: Rows, seen: Survey, size: int | None) -> tuple[Array, Array]:
+def _range(model: ScaledData, rows: Rows) -> tuple[Array, Array]:
+    """The survey's `low` and `high`, with a derivative."""
+    block, positions, _, _ = locate(model, rows)
+    ends = (jnp.where(block.weights > 0, sign * positions, jnp.inf).argmin() for sign in (1, -1))
+    low, high = (model._locate(*(column[end] for column in block.columns))[0] for end in ends)
+    return low, high
+
+
+def regrown(model: Any, rows: Rows, origin: tuple[Array, Array]) -> Array:
+    """A default grid as a differentiable function of the data."""
+    shares, fixed = origin
+    return model._from_scale(jnp.where(jnp.isnan(shares), fixed, _between(*_range(model, rows), jnp.nan_to_num(shares))))
+
+
+def even_grid(model: ScaledData, rows: Rows, seen: Survey, size: int | None) -> Tree:
     """Points evenly spaced in θ over the estimates, and whether they are too far apart."""
     xp = namespace()
-    guide = pilot(model, stand_ins(model, rows, seen)[0], model._domain)
-    low, high = model._from_scale(xp.stack([seen.low, seen.high]))
-    margin = xp.where(low < high, 0.0, guide.noise)  # Equal estimates still need a range.
-    low, high = xp.clip(xp.stack([low - margin, high + margin]), *model._domain)
-    needed = (high - low) / guide.noise
+    noise = pilot(model, stand_ins(model, rows, seen).sample, model._domain).noise
+    ends = model._from_scale(xp.stack([seen.low, seen.high]))
+    # Equal estimates still need a range.
+    margins = xp.where(ends[0] < ends[1], 0.0, xp.clip(ends + noise * xp.asarray([-1, 1]), *model._domain) - ends)
+    needed = xp.diff(ends + margins)[0] / noise
     if size is None and is_eager():
         _refuse_beyond_limit(needed)
         size = round_up(int(needed), _EVEN_SIZE)
-    size = min(size or _EVEN_SIZE, MAX_SIZE)
-    return xp.linspace(low, high, size), size < _COARSEST * needed
+    shares = xp.linspace(0, 1, min(size or _EVEN_SIZE, MAX_SIZE))
+    return _between(*(ends + margins), shares), len(shares) < _COARSEST * needed, (shares, margins)
+
+
+def regrown_evenly(model: Any, rows: Rows, origin: tuple[Array, Array]) -> Array:
+    shares, margins = origin
+    return _between(*(model._from_scale(jnp.stack(_range(model, rows))) + margins), shares)
+
+
+def _between(low: Array, high: Array, shares: Array) -> Array:
+    return namespace().where(shares == 1, high, low + shares * (high - low))
 
 
 class _Demand(NamedTuple):
@@ -162,7 +187,7 @@ def _size_from_data(demand: _Demand) -> int:
 
 def default_grid(
     model: ScaledData, rows: Rows, survey: Survey, size: int | None
-) -> tuple[Array, Array]:
+) -> Tree:
     """An increasing grid, and whether it is too coarse. With no `size`, the data choose it."""
     xp = namespace()
     if is_eager():
@@ -177,4 +202,9 @@ def default_grid(
     reached = xp.concatenate([xp.zeros(1), xp.cumsum(demand.minimum + spare * demand.extra)])
     inner = xp.interp(xp.arange(1, size - 1) / (size - 1) * reached[-1], reached, demand.edges)
     positions = xp.concatenate([xp.stack([survey.low]), inner, xp.stack([survey.high])])[:size]
-    return model._from_scale(positions), demand.overflowed | (size < _COARSEST * minimum)
+    span = survey.high - survey.low
+    shares = (positions - survey.low) / xp.where(span > 0, span, 1.0)
+    # Beside an extreme outlier the lattice does not follow the ends, and inner points stay put.
+    follows = survey.anchored | (positions == survey.low) | (positions == survey.high)
+    coarse = demand.overflowed | (size < _COARSEST * minimum)
+    return model._from_scale(positions), coarse, (xp.where(follows, shares, xp.nan), positions)

@@ -41,8 +41,26 @@ class Link(Record):
     def nearest_boundary(self, coordinate: Array) -> Array:
         return math.nan * coordinate
 
-    def on_boundary(self, coordinate: Array) -> Array:
-        return coordinate == self.nearest_boundary(coordinate)
+    @property
+    def pinned(self) -> Array:
+        """Whether the data leave the parameter one value, at the end of its range."""
+        return namespace().asarray(False)
+
+    # With covariates, the parameter's natural link is linear in a predictor.
+
+    @property
+    def stretch(self) -> Array:
+        return 1.0
+
+    def natural(self, predictor: Array) -> Array:
+        raise NotImplementedError
+
+    def from_natural(self, natural: Array) -> Tree:
+        return self.from_public(namespace().exp(natural))
+
+    def predictor(self, value: Array) -> Array:
+        """From the parameter as users give it, and near a boundary in place of on it."""
+        return self.coordinate(value)
 
 
 class Location(Link):
@@ -55,6 +73,12 @@ class Location(Link):
 
     def coordinate(self, value: Array) -> Array:
         return (value - self.origin) / self.unit
+
+    stretch = property(lambda self: self.unit)  # type: ignore[assignment]
+    natural = inner
+
+    def from_natural(self, natural: Array) -> Array:
+        return natural
 
 
 class Positive(Link):
@@ -71,8 +95,10 @@ class Positive(Link):
         xp = namespace()
         return xp.where(self.origin > 0, xp.log(value / self.origin), 0.0)
 
-    def on_boundary(self, coordinate: Array) -> Array:
-        return self.origin == 0
+    pinned = property(lambda self: self.origin == 0)  # type: ignore[assignment]
+
+    def natural(self, predictor: Array) -> Array:
+        return namespace().log(self.origin) + predictor
 
 
 class Proportion(Link):
@@ -89,7 +115,7 @@ class Proportion(Link):
     def coordinate(self, value: Array) -> Array:
         xp = namespace()
         odds_ratio = value / (1 - value) * (1 - self.origin) / self.origin
-        return xp.where(self.on_boundary(value), 0.0, xp.log(odds_ratio))
+        return xp.where(self.pinned, 0.0, xp.log(odds_ratio))
 
     def from_public(self, value: Array) -> tuple[Array, Array]:
         return value, 1 - value
@@ -97,12 +123,23 @@ class Proportion(Link):
     def to_public(self, inner: tuple[Array, Array]) -> Array:
         return inner[0]
 
-    def on_boundary(self, coordinate: Array) -> Array:
-        return (self.origin == 0) | (self.origin == 1)
+    pinned = property(lambda self: (self.origin == 0) | (self.origin == 1))  # type: ignore[assignment]
+
+    def natural(self, predictor: Array) -> Array:
+        return namespace().log(self.origin / (1 - self.origin)) + predictor
+
+    def from_natural(self, natural: Array) -> tuple[Array, Array]:
+        xp = namespace()
+        odds = xp.exp(xp.where(natural < 0, natural, -natural))
+        minor, major = odds / (1 + odds), 1 / (1 + odds)
+        return xp.where(natural < 0, minor, major), xp.where(natural < 0, major, minor)
 
 
 class Share(Proportion):
-    """A proportion that can reach both ends: 1 at even coordinates, 0 at odd ones."""
+    """A proportion that can reach both ends: 1 at even coordinates, 0 at odd ones.
+
+    Its origin is 1/2.
+    """
 
     @staticmethod
     def check(name: str, value: Array) -> Check:
@@ -120,8 +157,9 @@ class Share(Proportion):
     def nearest_boundary(self, coordinate: Array) -> Array:
         return namespace().round(coordinate)
 
-    def on_boundary(self, coordinate: Array) -> Array:
-        return Link.on_boundary(self, coordinate)
+    def predictor(self, value: Array) -> Array:
+        xp = namespace()
+        return xp.clip(xp.log(value / (1 - value)), -5.0, 5.0)
 
 
 class Scale(Link):
@@ -143,6 +181,13 @@ class Scale(Link):
     def nearest_boundary(self, coordinate: Array) -> Array:
         return 0 * abs(coordinate)
 
+    def natural(self, predictor: Array) -> Array:
+        return namespace().log(self.to_public(self.unit)) + self.stretch * predictor
+
+    def predictor(self, value: Array) -> Array:
+        xp = namespace()
+        return xp.log(xp.maximum(self.from_public(value) / self.unit, 0.1))
+
 
 class OneSidedScale(Scale):
     """For a component that a negative scale would turn around."""
@@ -161,6 +206,10 @@ class Concentration(Scale):
     """A parameter that is `factor` / spread², and so infinite where the prior is a point."""
 
     factor = 1.0
+    stretch = -2.0  # type: ignore[assignment]
+
+    def from_natural(self, natural: Array) -> Array:
+        return self.factor**0.5 * namespace().exp(-natural / 2)
 
     @staticmethod
     def check(name: str, value: Array) -> Check:

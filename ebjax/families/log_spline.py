@@ -10,12 +10,13 @@ from .._numerics.staging import is_traced, namespace
 from .._numerics.units import Rows
 from ..data.base import Data
 from ..dist import Discrete
+from ..solvers.ascent import Summit
 from ..solvers.base import Solver
 from ..solvers.objective import Objective
 from ..solvers.search import Starts
 from ..solvers.status import Status
 from .base import Flags
-from .grid import OnGrid, even_grid, moved_to
+from .grid import OnGrid, even_grid, moved_to, regrown_evenly
 from .pilot import pilot, stand_ins
 from .smooth import Marginal, Plan, Reading, SmoothFamily
 from .spline import natural_spline_basis
@@ -39,8 +40,8 @@ class LogSpline(OnGrid, SmoothFamily):
     def __init__(
         self, grid: Any = None, df: int = 5, penalty: Any = 1.0, spike: Any = None
     ) -> None:
-        if not isinstance(df, numbers.Integral) or not 1 <= df <= 100:
-            raise ValueError(f"df must be a whole number from 1 to 100, not {df!r}")
+        if not isinstance(df, numbers.Integral) or not 1 <= df <= 50:
+            raise ValueError(f"df must be a whole number from 1 to 50, not {df!r}")
         spike = None if spike is None else as_number("spike", spike)
         super().__init__(grid, df=int(df), penalty=as_number("penalty", penalty), spike=spike)
         points = self.size if self.atoms is None else len(self.atoms)
@@ -61,21 +62,30 @@ class LogSpline(OnGrid, SmoothFamily):
             raise ValueError(f"init must be an earlier fit or one Discrete prior, not {init!r}")
         return init
 
-    def _plan(self, data: Data, rows: Rows, seen: Survey, init: Tree, solver: Solver) -> Plan:
-        xp, model = namespace(), data._model()
-        grid, coarse = self._grid(even_grid, model, rows, seen)
-        basis = natural_spline_basis(grid, self.df)
+    def _terms(self, model: Data, grid: Array) -> "_Penalised":
+        xp, basis = namespace(), natural_spline_basis(grid, self.df)
         if self.spike is not None:
             marked = xp.arange(len(grid)) == xp.abs(grid - self.spike).argmin()
             # A default grid moves its nearest point onto the spike.
             grid = xp.where(marked, self.spike, grid) if self.atoms is None else grid
             basis = xp.concatenate([marked[:, None], basis], axis=1)
+        return _Penalised._unchecked(model, len(grid), grid, basis, self.penalty)
+
+    def _objective(self, data: Data, context: Tree) -> tuple["_Penalised", Rows]:
+        model, rows = data._model(), data._rows()
+        grid = regrown_evenly(model, rows, context[0]) if self.atoms is None else self.atoms
+        return self._terms(model, grid), rows
+
+    def _plan(self, data: Data, rows: Rows, seen: Survey, init: Tree, solver: Solver) -> Plan:
+        xp, model = namespace(), data._model()
+        grid, coarse, origin = self._grid(even_grid, model, rows, seen)
+        terms = self._terms(model, grid)
+        grid, basis = terms.grid, terms.basis
         sample, cells = stand_ins(model, rows, seen)
         guide = pilot(model, sample, (grid.min(), grid.max()))
         beyond = xp.abs(guide.estimates - xp.clip(guide.estimates, grid.min(), grid.max()))
         missed = (beyond > 10 * guide.errors).any() * Status.GRID_MISSES_DATA.value
         fault = xp.where(coarse, Status.GRID_TOO_COARSE, missed)
-        terms = _Penalised._unchecked(model, len(grid), grid, basis, self.penalty, fault)
 
         def nearest(atoms: Array, weights: Array, floor: float) -> Array:
             """The coordinates whose log weights best match some given ones."""
@@ -88,24 +98,14 @@ class LogSpline(OnGrid, SmoothFamily):
         candidates = shrunk * nearest(guide.estimates, guide.shares, 0.1 / len(grid))
         start = None if init is None else nearest(init.atoms, init.weights, 1e-300)
         checks = [*self._checks(), model._unsuitable(grid, "grid")]
-        return Plan(
-            terms,
-            Objective(terms, rows, seen.total_weight),
-            samples,
-            Starts(candidates, 1),
-            start,
-            checks,
-        )
+        objective = Objective(terms, rows, seen.total_weight, cells)
+        return Plan(terms, (origin, fault), objective, sample, Starts(candidates, 1), start, checks)
 
-    def _reading(
-        self, terms: "_Penalised", coordinates: Array, flat: Array, seen: Survey
-    ) -> Reading:
-        xp, prior = namespace(), terms.law(coordinates)
-        boundary = Flags(names=("alpha",), mask=(coordinates == 0).all()[None])
-        unidentified = Flags(names=("alpha",), mask=xp.zeros(1, bool))
-        return Reading(
-            prior, {"alpha": terms.alpha(coordinates)}, boundary, unidentified, terms.fault
-        )
+    def _reading(self, plan: Plan, summit: Summit, seen: Survey) -> Reading:
+        uniform = (summit.coordinates == 0).all()
+        free = namespace().full(len(summit.coordinates), ~uniform)
+        boundary = Flags(names=("alpha",), mask=uniform[None])
+        return Reading(summit.coordinates, free, boundary, status=plan.context[1])
 
 
 class _Penalised(Marginal):
@@ -115,7 +115,6 @@ class _Penalised(Marginal):
     grid: Array
     basis: Array
     penalty: Array
-    fault: Array
 
     def alpha(self, coordinates: Array) -> Array:
         xp, square = namespace(), coordinates @ coordinates
@@ -129,6 +128,9 @@ class _Penalised(Marginal):
         logs = self.basis @ self.alpha(coordinates)
         weights = namespace().exp(logs - logs.max())
         return Discrete._unchecked(self.grid, weights / weights.sum())
+
+    def results(self, coordinates: Array) -> Tree:
+        return self.law(coordinates), {"alpha": self.alpha(coordinates)}
 
     def finish(self, coordinates: Array, sums: Array) -> Array:
         return sums[0] - self.penalty * (coordinates @ coordinates) * len(self.grid) ** 0.5

@@ -12,13 +12,14 @@ from .._numerics.units import Rows, fold_units
 from ..data import Data, NormalData
 from ..solvers.base import Solver
 from ..solvers.gradient import Gradient
-from ..solvers.objective import Objective
+from ..solvers.objective import Objective, Terms
 from ..solvers.search import Starts
 from .links import Link, Location, Scale
-from .parametric import Parametric, ParametricTerms, Values
+from .parametric import Parametric
 from .pilot import RUNGS, Pilot
 from .smooth import Plan
 from .survey import Survey
+from .terms import ParametricTerms, Restricted, Values
 
 
 class Normal(Parametric):
@@ -63,16 +64,13 @@ class Normal(Parametric):
             raise ValueError(f"reml needs NormalData, not {type(model).__name__}")
         return super()._model_checks(model)
 
-    def _terms(self, model: Data, links: dict[str, Link]) -> ParametricTerms:
-        if self.reml and self.loc is None:
-            return _Restricted._unchecked(model, 1, self, links)
-        return super()._terms(model, links)
+    def _maximand(self, terms: ParametricTerms) -> Terms:
+        return Restricted._unchecked(terms) if self.reml and "loc" in self._free() else terms
 
     def _plan(self, data: Data, rows: Rows, seen: Survey, init: Tree, solver: Solver) -> Plan:
-        plain = isinstance(data, NormalData) and self.scale is None and solver == Gradient()
-        if not (
-            plain and (data.columns[1].ndim == 0 or (is_eager() and seen.finest == seen.widest))
-        ):
+        common = self.scale is None and not (self._linear() or self._varying())
+        equal = data.columns[-1].ndim == 0 or (is_eager() and seen.finest == seen.widest)
+        if not (isinstance(data, NormalData) and common and equal and solver == Gradient()):
             return super()._plan(data, rows, seen, init, solver)
         xp, model, count, se = namespace(), data._model(), seen.total_weight, seen.finest
         nothing = xp.zeros(()), xp.zeros(()), xp.zeros(())
@@ -87,30 +85,16 @@ class Normal(Parametric):
         excess = (squares + count * ((mean - loc) / se) ** 2) / freedom - 1
         scale = se * xp.sqrt(xp.where((excess > 0) & (freedom > 0), excess, 0.0))
         links = {"loc": Location(mean, se + scale), "scale": Scale(unit=se)}
-        terms = self._terms(model, links)
+        terms = self._terms(model, context := (links, {}, None))
         optimum = terms.coordinates({"loc": mean, "scale": scale})
         # Two rows with the data's variance have exactly its likelihood, measured from its mean.
         x = se * xp.sqrt(squares / count) * xp.asarray([-1.0, 1.0])
         pair = Rows((x, xp.full(2, se)), xp.full(2, count / 2))
         family = self if self.loc is None else self._replace(loc=xp.asarray(self.loc - mean))
-        centred = family._terms(model, links | {"loc": Location(0.0, se + scale)})
+        centred = family._terms(model, (links | {"loc": Location(0.0, se + scale)}, {}, None))
         starts = Starts(optimum[None, None], 0)
-        return Plan(terms, Objective(centred, pair, count), pair, starts, None, self._checks())
-
-
-class _Restricted(ParametricTerms):
-    """The log-likelihood with `loc` integrated out, at the `loc` that maximises it."""
-
-    count, finished = 2, True
-
-    def by_unit(self, coordinates: Array, block: Rows) -> tuple[Array, Array]:
-        weights, values = super().by_unit(coordinates, block)
-        se, unit = self.model._screened(block).columns[1], self.links["scale"].unit
-        precision = 1 / ((se / unit) ** 2 + (self.inner(coordinates)["scale"] / unit) ** 2)
-        return weights, jnp.concatenate([values, precision[None]])
-
-    def finish(self, coordinates: Array, sums: Array) -> Array:
-        return sums[0] - jnp.log(sums[1]) / 2
+        objective = Objective(self._maximand(centred), pair, count)
+        return Plan(terms, context, objective, pair, starts, None, self._checks())
 
 
 def _pooled(a: Tree, b: Tree) -> Tree:

@@ -9,15 +9,16 @@ from .._numerics.arrays import Check, as_number, passes, raise_first
 from .._numerics.pytree import Array, Record, Tree
 from .._numerics.staging import fetch, is_traced, namespace
 from .._numerics.units import Rows, resident
-from ..data.base import Data
+from ..data.base import Data, ScaledData
 from ..dist import Discrete, Distribution, Mixture, Normal
 from ..solvers.mixture import MixtureSolver
-from .base import Estimate
-from .grid import OnGrid, default_grid, moved_to
+from ..solvers.weight_terms import WeightTerms
+from .base import Fitted
+from .grid import OnGrid, default_grid, moved_to, regrown
 from .links import Scale
-from .pilot import pilot, stand_ins
+from .pilot import pilot
 from .survey import survey
-from .weights import ComponentLikelihood, MixtureFamily, Weighing
+from .weights import ComponentLikelihood, MixtureFamily, ModelLayout, Weighing
 
 
 class NPMLE(OnGrid, MixtureFamily):
@@ -37,29 +38,39 @@ class NPMLE(OnGrid, MixtureFamily):
     def _checks(self, model: Data) -> list[Check]:
         return []
 
-    def _likelihood(self, weighing: Weighing, grid: Array) -> tuple[Any, Tree]:
-        return _AtomLikelihood._unchecked(weighing.model), grid
+    def _layout(self, model: Data, rows: Rows, grid: Array) -> "_Atoms":
+        return _Atoms._unchecked(model, grid)
 
-    def _estimate(self, likelihood: Any, grid: Array, weights: Array) -> tuple[Distribution, Tree]:
-        return Discrete._unchecked(grid, weights), {}
-
-    def _fit(self, data: Data, init: Tree, tol: Array, *, solver: MixtureSolver) -> Estimate:
-        xp, (family, init, tol) = namespace(), fetch((self, init, tol))
-        model, rows = data._model(), resident(data._rows())
-        checks = family._checks(model)
+    def _fit(self, data: Data, init: Tree, tol: Array, *, solver: MixtureSolver) -> Fitted:
+        xp, model, rows = namespace(), data._model(), resident(data._rows())
+        checks = self._checks(model)
         seen = survey(data, rows)
-        grid, coarse = family._grid(default_grid, model, rows, seen)
+        grid, coarse, shares = self._grid(default_grid, model, rows, seen)
         valid = ~seen.invalid & passes([*checks, model._unsuitable(grid, "grid")])
-        weighing = Weighing(model, rows, seen, solver, tol, valid)
+        weighing, layout = Weighing(model, rows, seen, solver, tol, valid), self._layout(model, rows, grid)
         if isinstance(init, Distribution):
             init = moved_to(grid, *self._masses(init))  # type: ignore[misc]
         # Peaks of the gradient are found between neighbours, so the solver needs sorted atoms.
         order = xp.argsort(grid, stable=True)
         start = init[order] if init is not None and init.shape == grid.shape else init
-        likelihood, components = family._likelihood(weighing, grid[order])
-        outcome = weighing.solve(likelihood, components, start)
-        prior, parameters = self._estimate(likelihood, grid, outcome.weights[xp.argsort(order)])
-        return weighing.estimate(outcome, prior, coarse, **parameters)
+        outcome = weighing.solve(*layout._replace(grid=grid[order]).at(0.0)[:2], start)
+        outcome = outcome._replace(weights=outcome.weights[xp.argsort(order)])
+        return weighing.fitted(outcome, layout, coarse, shares)
+
+    def _objective(self, data: Data, context: Tree) -> tuple[WeightTerms, Rows]:
+        model, rows = data._model(), data._rows()
+        grid = regrown(model, rows, context) if self.atoms is None else self.atoms
+        return WeightTerms._unchecked(self._layout(model, rows, grid), None, None), rows
+
+
+class _Atoms(ModelLayout):
+    grid: Array
+
+    def at(self, place: Array) -> tuple[Any, Tree, int]:
+        return _AtomLikelihood._unchecked(self.model), self.grid, 0
+
+    def results(self, place: Array, weights: Array) -> Tree:
+        return Discrete._unchecked(self.grid, weights), {}
 
 
 class _AtomLikelihood(Record):
@@ -98,18 +109,28 @@ class SmoothNPMLE(NPMLE):
             return prior.components.loc + 0 * prior.weights, prior.weights
         return super()._masses(prior)
 
-    def _likelihood(self, weighing: Weighing, grid: Array) -> tuple[Any, Tree]:
-        xp, bandwidth, (model, rows, seen, *_) = namespace(), self.bandwidth, weighing
-        if bandwidth is None:
-            noise = pilot(model, stand_ins(model, rows, seen)[0], model._domain).noise
-            spacing = xp.median(xp.diff(grid)) if len(grid) > 1 else 0.0
-            count = xp.maximum(seen.total_weight, seen.units)
-            bandwidth = xp.maximum(noise * (4 / count) ** 0.25, spacing / 2)
-        return _Bumps._unchecked(model, xp.asarray(bandwidth)), (grid, xp.ones(len(grid), bool))
+    def _layout(self, model: Data, rows: Rows, grid: Array) -> "_Smoothed":
+        xp, bandwidth = namespace(), self.bandwidth
+        if bandwidth is None and isinstance(model, ScaledData):
+            units = pilot(model, rows, model._domain)
+            count = xp.maximum(fetch(xp.where(units.shares > 0, rows.weights, 0.0)).sum(), (units.shares > 0).sum())
+            bandwidth = units.noise * (4 / count) ** 0.25
+        if self.bandwidth is None:
+            spacing = xp.median(xp.diff(xp.sort(grid))) if len(grid) > 1 else 0.0
+            bandwidth = xp.maximum(0.0 if bandwidth is None else bandwidth, spacing / 2)
+        return _Smoothed._unchecked(model, grid, xp.asarray(bandwidth))
 
-    def _estimate(self, likelihood: Any, grid: Array, weights: Array) -> tuple[Distribution, Tree]:
-        bumps = likelihood.component(grid)
-        return Mixture._unchecked(weights, bumps), {"bandwidth": likelihood.bandwidth}
+
+class _Smoothed(_Atoms):
+    bandwidth: Array
+
+    def at(self, place: Array) -> tuple[Any, Tree, int]:
+        live = namespace().ones(len(self.grid), bool)
+        return _Bumps._unchecked(self.model, self.bandwidth), (self.grid, live), 0
+
+    def results(self, place: Array, weights: Array) -> Tree:
+        bumps = Normal._unchecked(self.grid, self.bandwidth)
+        return Mixture._unchecked(weights, bumps), {"bandwidth": self.bandwidth}
 
 
 class _Bumps(ComponentLikelihood):

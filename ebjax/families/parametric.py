@@ -1,65 +1,38 @@
-"""Families with named parameters, each estimated or held fixed."""
+"""Families with named parameters, each estimated, linear in covariates, or held fixed."""
 
 import math
 from typing import Any, ClassVar
 
 import jax
 
-from .._numerics.arrays import Check, as_number, raise_first
+from .._numerics.arrays import Check, as_array, raise_first
 from .._numerics.pytree import Array, Record, Tree
-from .._numerics.staging import is_traced, namespace
+from .._numerics.staging import fetch, is_traced, namespace
 from .._numerics.units import Rows
 from ..data.base import Data
-from ..dist import Distribution
+from ..dist import Conditional, Distribution
 from ..dist.law import Law
 from ..posterior.update import QUADRATURE_WIDTH, has_closed_form
+from ..solvers.ascent import FLAT_CURVATURE, Summit, flat_coordinates
 from ..solvers.base import Solver
-from ..solvers.objective import Objective
+from ..solvers.objective import DENSE_COORDINATES, Objective, Terms
 from ..solvers.search import Starts
 from ..solvers.status import Status
 from .base import Flags
-from .links import Link
-from .pilot import Pilot, pilot, stand_ins
-from .smooth import Marginal, Plan, Reading, SmoothFamily
+from .linear import Linear, covariate_means, design
+from .links import Link, Location
+from .pilot import Pilot, pilot, stand_ins, subsample, usable_weights
+from .regression import LinearRule, RegressionTerms
+from .smooth import Plan, Reading, SmoothFamily
 from .survey import Survey
+from .terms import ParametricTerms, Values, stacked
 
-Values = dict[str, Tree]
-
-
-class ParametricTerms(Marginal):
-    family: "Parametric"
-    links: dict[str, Link]
-
-    def inner(self, coordinates: Array) -> Values:
-        given = self.family._given()
-        values = {name: self.links[name].from_public(value) for name, value in given.items()}
-        free = zip(self.family._free(), coordinates, strict=True)
-        return values | {name: self.links[name].inner(coordinate) for name, coordinate in free}
-
-    def law(self, coordinates: Array) -> Law:
-        return self.family._law(**self.inner(coordinates))
-
-    def coordinates(self, values: Values) -> Array:
-        """From parameters as users give them, along a new last axis."""
-        xp = namespace()
-        shape = xp.broadcast_shapes(*map(xp.shape, values.values()))
-        own = [
-            self.links[name].coordinate(xp.asarray(values[name])) for name in self.family._free()
-        ]
-        return _stacked([xp.broadcast_to(coordinate, shape) for coordinate in own], shape)
-
-    def nearest_boundary(self, coordinates: Array) -> Array:
-        free = zip(self.family._free(), coordinates, strict=True)
-        return _stacked([self.links[name].nearest_boundary(at) for name, at in free])
-
-
-def _stacked(arrays: list[Array], shape: tuple[int, ...] = ()) -> Array:
-    xp = namespace()
-    return xp.stack(arrays, axis=-1) if arrays else xp.zeros((*shape, 0))
+# A predictor this large has run off toward a limit that no finite coefficients reach.
+_RUNAWAY = 4.0
 
 
 class Parametric(SmoothFamily):
-    """A parameter that is None is estimated; a number is held fixed."""
+    """A parameter is None to estimate it, `Linear()`, or held at a number or an array of N."""
 
     _links: ClassVar[dict[str, type[Link]]]
     _centre: ClassVar[str]
@@ -69,17 +42,22 @@ class Parametric(SmoothFamily):
 
     def __init__(self, **parameters: Any) -> None:
         for name in self._links:
-            if parameters[name] is not None:
-                parameters[name] = as_number(name, parameters[name])
+            parameters[name] = checked_parameter(name, parameters[name])
         Record.__init__(self, **parameters)
         if not is_traced(self):
             raise_first(self._checks(), "entry")
 
     def _given(self) -> Values:
-        return {n: getattr(self, n) for n in self._links if getattr(self, n) is not None}
+        return {name: getattr(self, name) for name in self._links if name not in self._free()}
 
     def _free(self) -> tuple[str, ...]:
-        return tuple(name for name in self._links if getattr(self, name) is None)
+        return tuple(n for n in self._links if isinstance(getattr(self, n), Linear | None))
+
+    def _linear(self) -> dict[str, Linear]:
+        return {n: getattr(self, n) for n in self._links if isinstance(getattr(self, n), Linear)}
+
+    def _varying(self) -> Values:
+        return {name: value for name, value in self._given().items() if value.ndim}
 
     def _checks(self) -> list[Check]:
         return [self._links[name].check(name, value) for name, value in self._given().items()]
@@ -110,14 +88,23 @@ class Parametric(SmoothFamily):
         """Where several coordinates give one prior: the plainest, and those unidentified."""
         return coordinates, flat
 
+    def _maximand(self, terms: ParametricTerms) -> Terms:
+        return terms
+
     # The fit.
+
+    def _start_values(self, init: Any) -> Values | None:
+        if not isinstance(init, Conditional):
+            return self._parameters_of(init)
+        ours = isinstance(init.rule, LinearRule) and type(init.rule.family) is type(self)
+        return init.rule.values if ours and self._linear() else None  # type: ignore[attr-defined]
 
     def _initial(self, init: Any) -> Tree:
         if init is None:
             return None
-        if not isinstance(init, Distribution) or init._units() is not None:
+        if not isinstance(init, Distribution) or (init._units() is not None and not self._varying()):
             raise ValueError(f"init must be an earlier fit or one prior, not {init!r}")
-        if jax.eval_shape(self._parameters_of, init) is None:
+        if jax.eval_shape(self._start_values, init) is None:
             raise ValueError(f"init must be a prior of {type(self).__name__}, not {init!r}")
         return init
 
@@ -127,48 +114,124 @@ class Parametric(SmoothFamily):
             raise ValueError(f"family: {model._outside_domain(type(self).__name__)}")
         return []
 
-    def _terms(self, model: Data, links: dict[str, Link]) -> ParametricTerms:
+    def _terms(self, model: Data, context: Tree) -> ParametricTerms:
         width = 1 if has_closed_form(model, self._component) else QUADRATURE_WIDTH
-        return ParametricTerms._unchecked(model, width, self, links)
+        links, designs, frame = context
+        if not (self._linear() or self._varying()):
+            return ParametricTerms._unchecked(model, width, self, links)
+        return RegressionTerms._unchecked(model, width, self, links, designs, frame, self._varying())
+
+    def _rows(self, data: Data, rows: Rows) -> Rows:
+        if not (self._linear() or self._varying()):
+            return rows
+        covariates = data.covariates if self._linear() else None
+        return rows._replace(columns=(rows.columns, covariates, self._varying()))
+
+    def _objective(self, data: Data, context: Tree) -> tuple[Terms, Rows]:
+        return self._maximand(self._terms(data._model(), context)), self._rows(data, data._rows())
 
     def _plan(self, data: Data, rows: Rows, seen: Survey, init: Tree, solver: Solver) -> Plan:
+        if self._linear() or self._varying():
+            return self._regression_plan(data, rows, seen, init)
         model = data._model()
         checks = self._checks() + self._model_checks(model)
         sample, cells = stand_ins(model, rows, seen, cheap=has_closed_form(model, self._component))
         guide = pilot(model, sample, self._support())
-        terms = self._terms(model, self._scaled_links(guide))
+        context = self._scaled_links(guide), {}, None
+        terms = self._terms(model, context)
         starts = Starts(terms.coordinates(self._candidates(guide)), self._peaks)
-        start = None if init is None else terms.coordinates(self._parameters_of(init) or {})
-        return Plan(
-            terms, Objective(terms, rows, seen.total_weight, cells), sample, starts, start, checks
-        )
+        start = None if init is None else terms.coordinates(self._start_values(init) or {})
+        objective = Objective(self._maximand(terms), rows, seen.total_weight, cells)
+        return Plan(terms, context, objective, sample, starts, start, checks)
 
-    def _reading(
-        self, terms: ParametricTerms, coordinates: Array, flat: Array, seen: Survey
-    ) -> Reading:
-        xp, free, links = namespace(), self._free(), terms.links
-        at, flats = self._settled(*(dict(zip(free, a, strict=True)) for a in (coordinates, flat)))
-        ends = {name: links[name].on_boundary(at[name]) for name in free}
+    def _regression_plan(self, data: Data, rows: Rows, seen: Survey, init: Tree) -> Plan:
+        xp, model = namespace(), data._model()
+        check_lengths(self._varying(), bool(self._linear()), data)
+        checks = self._checks() + self._model_checks(model)
+        weights, designs, frame = usable_weights(model, rows), {}, None
+        if columns := {name: line._positions(data, name) for name, line in self._linear().items()}:
+            if (size := sum(map(len, columns.values())) + len(self._free())) > DENSE_COORDINATES:
+                raise ValueError(f"covariates: {size} coefficients are past the limit of {DENSE_COORDINATES}")
+            centre, offsets = covariate_means(fetch(data.covariates), weights)
+            for name, chosen in columns.items():
+                designs[name], redundant = design(data, chosen, centre, offsets, weights)
+                checks.append(Check(redundant, "covariates", "is redundant"))
+            used = tuple(sorted({index for chosen in columns.values() for index in chosen}))
+            frame = Conditional._unchecked(None, centre, data.covariate_names, used)
+        rows = self._rows(data, rows)
+        sample = subsample(rows._replace(weights=weights), cheap=has_closed_form(model, self._component))
+        (own, covariates, varying), counts = sample
+        guide, slopes = pilot(model, Rows(own, counts), self._support()), None
+
+        # Starts are those of a common prior, for what a linear fit of the location leaves.
+        if "loc" in varying:
+            guide = guide._replace(estimates=guide.estimates - varying["loc"])
+        elif "loc" in designs:
+            matrix = xp.where(counts[:, None] > 0, designs["loc"].matrix(covariates), 0.0)
+            precisions = guide.shares / (1 + (guide.errors / guide.noise) ** 2)
+            gram = (matrix.T * precisions) @ matrix
+            gram += 1e-12 * gram[0, 0] * xp.eye(len(gram))
+            slopes = xp.linalg.solve(gram, (matrix.T * precisions) @ (guide.estimates - guide.centre()))[1:]
+            guide = guide._replace(estimates=guide.estimates - matrix[:, 1:] @ slopes)
+        common = self._replace(**dict.fromkeys([*designs, *varying]))
+        context = common._scaled_links(guide), designs, frame
+        terms = self._terms(model, context)
+        candidates = terms.coordinates(common._candidates(guide))
+        if slopes is not None:
+            assert isinstance(link := context[0]["loc"], Location)
+            shift = xp.concatenate([xp.zeros(1), slopes / link.unit])
+            candidates += xp.append(shift, xp.zeros(candidates.shape[-1] - len(shift)))
+        start = None if init is None else terms.coordinates(self._start_values(init) or {})
+        objective = Objective(self._maximand(terms._replace(varying={})), rows, seen.total_weight)
+        # The scan cannot foresee what the slopes will explain, so some places are always tried.
+        starts = Starts(candidates, self._peaks - 1, always=(0, 3, 10), open_ended=bool(designs))
+        return Plan(terms, context, objective, sample, starts, start, checks)
+
+    def _reading(self, plan: Plan, summit: Summit, seen: Survey) -> Reading:
+        xp, free, linear = namespace(), self._free(), self._linear()
+        assert isinstance(terms := plan.terms, ParametricTerms)
+        flat = flat_coordinates(plan.objective._replace(rows=plan.sample, cells=None), summit)
+        slight = terms.parts(xp.abs(xp.diagonal(summit.at.hessian)) < FLAT_CURVATURE)
+        at, flats = self._settled(terms.parts(summit.coordinates), terms.parts(flat))
+        ends = {}
         for name in free:
-            # A pinned parameter has no say through its coordinate, yet is identified.
-            flats[name] &= ~(ends[name] & xp.isnan(links[name].nearest_boundary(at[name])))
-            ends[name] &= ~flats[name]
+            link = terms.links[name]
+            # A parameter that the data pin has no say through its coordinate, yet is identified.
+            if name in linear:
+                ends[name] = link.pinned | (slight[name] & (xp.abs(at[name]).max() > _RUNAWAY))
+                flats[name] = slight[name] & ~ends[name]
+            else:
+                flats[name] = flats[name] & ~link.pinned
+                ends[name] = (link.pinned | (at[name] == link.nearest_boundary(at[name]))) & ~flats[name]
         boundary, unidentified = (
-            Flags(names=free, mask=_stacked([flags[name] for name in free]).astype(bool))
+            Flags(names=free, mask=stacked([flags[name].any() for name in free]).astype(bool))
             for flags in (ends, flats)
         )
         # Beside a parameter on its boundary, an unidentified one does not change the prior.
         moot = boundary.mask.any()
-        if self._spread in free:
-            spread = at[self._spread]
-            at[self._spread] = xp.where(moot & flats[self._spread], 0.0, spread)
-        inner = terms.inner(_stacked([at[name] for name in free]))
+        if self._spread in free and self._spread not in linear:
+            at[self._spread] = xp.where(moot & flats[self._spread], 0.0, at[self._spread])
         status = xp.where(unidentified.mask.any() & ~moot, Status.UNIDENTIFIED, Status.OK)
-        centred = self._spread in free and self._centre in free
-        status = xp.where(
-            centred & (seen.units == 1) & (seen.total_weight <= 1), Status.SINGLE_UNIT, status
-        )
-        parameters = {name: links[name].to_public(inner[name]) for name in self._links}
-        return Reading(
-            self._prior(**inner), parameters | self._given(), boundary, unidentified, status
-        )
+        if self._spread in free and self._centre in free:
+            few = xp.maximum(seen.units, seen.total_weight) <= terms.sizes()[self._centre]
+            status = xp.where(few, Status.SINGLE_UNIT, status)
+        coordinates = xp.concatenate([xp.zeros(0), *(at[name] for name in free)])
+        movable = xp.concatenate([xp.zeros(0, bool), *(~(ends[n] | flats[n]) for n in free)])
+        return Reading(coordinates, movable, boundary, unidentified, status)
+
+
+def checked_parameter(name: str, value: Any) -> Any:
+    if isinstance(value, Linear | None):
+        return value
+    array = as_array(name, value, boolean=False)
+    if array.ndim > 1:
+        raise ValueError(f"{name} has shape {array.shape}; it needs (), (N,), None or Linear()")
+    return array
+
+
+def check_lengths(varying: Values, linear: bool, data: Data) -> None:
+    for name, value in varying.items():
+        if len(value) != len(data):
+            raise ValueError(f"{name} has shape {value.shape}, for {len(data)} units")
+        if linear:
+            raise ValueError(f"{name} varies by unit, which cannot go with Linear(); make it a covariate")

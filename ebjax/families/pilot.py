@@ -31,7 +31,7 @@ class Pilot(NamedTuple):
         """The best linear estimate of the prior's mean, for each value of its sd."""
         xp = namespace()
         spread = xp.asarray(spread)[..., None]
-        precisions = self.shares / ((self.errors / self.finest) ** 2 + (spread / self.finest) ** 2)
+        precisions = self.shares * (self.finest / self.errors) ** 2 / (1 + (spread / self.errors) ** 2)
         # Measured from one of the estimates, equal estimates give their value exactly.
         origin = self.estimates[precisions.reshape(-1, len(self.shares))[0].argmax()]
         return origin + precisions @ (self.estimates - origin) / precisions.sum(axis=-1)
@@ -70,8 +70,25 @@ class Pilot(NamedTuple):
         return xp.concatenate([xp.zeros(1), ladder])
 
 
-def _usable_weights(model: Data, block: Rows) -> Array:
+def _screened_weights(model: Data, block: Rows) -> Array:
     return model._screened(block).weights
+
+
+def usable_weights(model: Data, rows: Rows) -> Array:
+    """The rows' weights, with 0 for those that a fit leaves out."""
+    return fetch(map_units(_screened_weights, model, rows, 1, plain=True))
+
+
+def _padded(rows: Rows) -> Rows:
+    if not is_eager() or rows.size > _SIZES[-1]:
+        return rows
+    return pad(rows, next(size for size in _SIZES if size >= rows.size))
+
+
+def subsample(rows: Rows, *, cheap: bool = True) -> Rows:
+    """Few enough rows to search on. Fewer still unless the likelihood is `cheap`."""
+    largest = _SIZES[-1 if cheap else 0]
+    return _padded(fetch(rows) if rows.size <= largest else compression.thinned(rows, largest))
 
 
 class StandIns(NamedTuple):
@@ -82,30 +99,23 @@ class StandIns(NamedTuple):
 
 
 def stand_ins(model: Data, rows: Rows, seen: Survey, *, cheap: bool = True) -> StandIns:
-    largest = _SIZES[-1 if cheap else 0]
-
-    def padded(rows: Rows) -> Rows:
-        if not is_eager() or rows.size > _SIZES[-1]:
-            return rows
-        return pad(rows, next(size for size in _SIZES if size >= rows.size))
-
     def sampled() -> Rows:
-        weights = map_units(_usable_weights, model, rows, 1)
-        return compression.thinned(rows._replace(weights=weights), largest)
+        return subsample(rows._replace(weights=usable_weights(model, rows)), cheap=cheap)
 
-    if rows.size <= largest:
-        return StandIns(padded(fetch(rows)))
+    if rows.size <= _SIZES[-1 if cheap else 0]:
+        return StandIns(subsample(rows))
     if not isinstance(model, ScaledData):
-        return StandIns(padded(sampled()))
+        return StandIns(sampled())
     # Counts have few cells, in which the likelihood is further from quadratic.
     coarseness = _COARSENESS if model._domain[0] == -math.inf else _COARSENESS / 2
     cells = compression.by_moments(
         rows, locate, model, seen.frame, rows, coarseness, compression.LARGE_SLOTS
     )
     filled = (cells.weights > 0).any()
-    sample = branch(filled, lambda: compression.thinned(cells, largest), sampled)
+    largest = _SIZES[-1 if cheap else 0]
+    sample = branch(filled, lambda: _padded(compression.thinned(cells, largest)), sampled)
     useful = is_eager() and filled and cells.size < rows.size / 8
-    return StandIns(padded(sample), padded(cells) if useful else None)
+    return StandIns(sample, _padded(cells) if useful else None)
 
 
 def _located(shared: Tree, block: Rows) -> tuple[Array, Array, Array]:

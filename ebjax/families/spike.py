@@ -12,8 +12,9 @@ from ..dist.blend import blend
 from ..dist.exponential import HalfLine
 from ..dist.law import Atom, Law
 from .links import Link, Location, OneSidedScale, Scale, Share
-from .parametric import Parametric, Values
+from .parametric import Parametric
 from .pilot import Pilot
+from .terms import Values
 
 _SCALE_RUNGS = 20
 _SLAB_SHARES = 1.0, 0.6, 0.25, 0.06, 0.008, 0.0003
@@ -50,7 +51,7 @@ class _SpikeAndSlab(Parametric):
 
     def _scaled_links(self, guide: Pilot) -> dict[str, Link]:
         centre, scale = guide.centre(), self._links["scale"](unit=guide.noise)
-        return {"loc": Location(centre, guide.reach(centre)), "pi0": Share(), "scale": scale}
+        return {"loc": Location(centre, guide.reach(centre)), "pi0": Share(0.5), "scale": scale}
 
     def _candidates(self, guide: Pilot) -> Values:
         """The model without a slab, a ladder of scales, and if `loc` is free, places for the spike."""
@@ -131,6 +132,6 @@ class PointExponential(_SpikeAndSlab):
     _slab, _component, _slab_mean = dist.Exponential, HalfLine, 1.0
 
     def _model_checks(self, model: Data) -> list[Check]:
-        if self.loc is None or model._domain[1] < math.inf:
+        if "loc" in self._free() or model._domain[1] < math.inf:
             return super()._model_checks(model)
         return [model._unsuitable(self.loc, "loc")]

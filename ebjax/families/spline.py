@@ -26,6 +26,13 @@ def natural_spline_basis(grid: Array, df: int) -> Array:
     knots = xp.concatenate([xp.zeros(4), xp.quantile(x, xp.arange(1, df) / df), xp.ones(4)])
     # The combinations without an intercept that are straight at both ends.
     bends = _b_splines(xp.asarray([0.0, 1.0]), knots, 2)[:, 1:]
-    basis = _b_splines(x, knots, 0)[:, 1:] @ xp.linalg.qr(bends.T, mode="complete")[0][:, 2:]
+    basis = _b_splines(x, knots, 0)[:, 1:]
+    # Householder reflections, as in a QR factorisation, whose full form JAX cannot differentiate.
+    for _ in range(2):
+        first = bends[0]
+        length = xp.where(first[0] < 0, -1, 1) * xp.linalg.norm(first)
+        mirror = first + length * (xp.arange(len(first)) == 0)
+        reflection = xp.eye(len(first)) - 2 * mirror * mirror[:, None] / (mirror @ mirror)
+        basis, bends = (basis @ reflection)[:, 1:], (bends @ reflection)[1:, 1:]
     basis -= basis.mean(axis=0)
     return basis / xp.linalg.norm(basis, axis=0)

@@ -27,11 +27,15 @@ class Survey(NamedTuple):
     widest: Array
 
     @property
+    def anchored(self) -> Array:
+        """Measured from an origin too far off, the bulk of the data would lose its digits."""
+        return self.high - self.low < 1e11 * self.finest
+
+    @property
     def frame(self) -> Frame:
         xp = namespace()
         span = self.high - self.low
-        # Measured from an origin too far off, the bulk of the data would lose its digits.
-        anchored = span < 1e11 * self.finest
+        anchored = self.anchored
         unit = xp.where(span > 0, span, self.finest)
         return Frame(xp.where(anchored, self.low, 0.0), xp.where(anchored, unit, 1.0))
 

@@ -17,8 +17,10 @@ from ..posterior.update import update_component
 from ..solvers import EM, Newton, compression, driver
 from ..solvers.mixture import Likelihood, MixtureSolver, Problem
 from ..solvers.penalty import penalised
+from ..solvers.sensitivity import Solved
 from ..solvers.status import Status
-from .base import Estimate, Family, Flags
+from ..solvers.weight_terms import Layout, weight_optimum
+from .base import Family, Fitted, Report
 from .survey import Survey, locate
 
 
@@ -73,24 +75,24 @@ class Weighing(NamedTuple):
         tol = tol * seen.total_weight / pair[0].total_weight
         return driver.solve(*pair, solver, init, tol, valid=valid, argument="data", offset=1)
 
-    def estimate(
-        self, outcome: driver.Outcome, prior: Distribution, coarse: Array, **parameters: Array
-    ) -> Estimate:
+    def fitted(
+        self, outcome: driver.Outcome, layout: Layout, coarse: Array, context: Tree, **place: Array
+    ) -> Fitted:
         xp = namespace()
         missed = isinstance(self.model, ScaledData) & (outcome.lowest < FAR_LOG_KERNEL)
         fault = xp.where(coarse, Status.GRID_TOO_COARSE, missed * Status.GRID_MISSES_DATA.value)
-        none = Flags(names=(), mask=xp.zeros(0, bool))
-        return Estimate(
-            prior=prior,
-            parameters=parameters,
-            log_likelihood=outcome.log_likelihood + self.seen.log_peak,
-            gap=outcome.gap,
-            converged=outcome.converged,
-            status=xp.where(outcome.converged, fault, outcome.status),
-            steps=outcome.steps,
-            boundary=none,
-            unidentified=none,
-        )
+        status = xp.where(outcome.converged, fault, outcome.status)
+        coordinates, optimum = weight_optimum(outcome.weights, outcome.converged, context, **place)
+        results = layout.results(coordinates[0], outcome.weights)
+        solved = Solved(coordinates, outcome.log_likelihood + self.seen.log_peak, results)
+        return solved, (optimum, Report(outcome.gap, outcome.converged, status, outcome.steps))
+
+
+class ModelLayout(Layout):
+    model: Data
+
+    def constants(self, block: Rows) -> Array:
+        return self.model._log_peak(*self.model._screened(block).columns)
 
 
 class MixtureFamily(Family):

@@ -11,10 +11,10 @@ import numpy as np
 
 from .._numerics.arrays import Check, raise_first
 from .._numerics.pytree import Array, Tree
-from .._numerics.staging import fetch, is_eager, namespace, round_up, with_capacity
+from .._numerics.staging import compiled, fetch, is_eager, namespace, round_up, with_capacity
 from .._numerics.units import MANY_ROWS, Rows, map_units
 from ..data.base import Data, ScaledData
-from ..dist import Discrete, Distribution, Mixture, PointMass
+from ..dist import Conditional, Discrete, Distribution, Mixture, PointMass
 from ..dist.base import LawSummary
 from ..dist.blend import groups_of
 from ..dist.law import Law
@@ -50,23 +50,30 @@ def _all_atoms_matter(primals: tuple[Array], _: tuple[Array]) -> tuple[Array, Ar
     return jnp.full((), primals[0].size, float), jnp.zeros(())
 
 
-def _on_support(prior: Any, units: int, run: Callable[[Distribution], T]) -> T:
+def _on_support(whole: Distribution, units: int, run: Callable[[Distribution], T], fitted: bool) -> T:
     """`run` on the prior without most of the atoms or components that have no mass."""
-    xp, discrete = namespace(), isinstance(prior, Discrete)
+    cores: list[Any] = []
+    whole._with_core(cores.append)
+    xp, prior = namespace(), cores[0] if cores else None
+    discrete = isinstance(prior, Discrete)
     stacked = discrete or (isinstance(prior, Mixture) and not isinstance(prior.components, tuple))
-    if not stacked or prior._units() is not None or not (is_eager() or units >= _MANY_TRACED_UNITS):
-        return run(prior)
+    if prior is None or not stacked or prior._units() is not None:
+        return run(whole)
 
     def trimmed(size: int) -> T:
         kept = xp.sort(xp.argsort(prior.weights == 0, stable=True)[:size])
-        return run(jax.tree.map(lambda leaf: leaf[kept] if leaf.ndim else leaf, prior))
+        core = jax.tree.map(lambda leaf: leaf[kept] if leaf.ndim else leaf, prior)
+        return run(whole._with_core(lambda _: core))
 
-    if not is_eager():
-        held = _atoms_that_matter(prior.weights)
-        return with_capacity(held, 96 if discrete else 16, len(prior.weights), trimmed)
-    held = int(np.count_nonzero(prior.weights))
-    # A large pass is worth compiling for nearly its exact width.
-    return trimmed(round_up(held, 32 if discrete else 8) if units < MANY_ROWS else held + -held % 4)
+    if is_eager():
+        held = int(np.count_nonzero(prior.weights))
+        # A large pass is worth compiling for nearly its exact width.
+        return trimmed(round_up(held, 32 if discrete else 8) if units < MANY_ROWS else held + -held % 4)
+    if units < _MANY_TRACED_UNITS:
+        return run(whole)
+    # Weights that a fit left at 0 stay there as its inputs move.
+    needed = _atoms_that_matter(jax.lax.stop_gradient(prior.weights) if fitted else prior.weights)
+    return with_capacity(needed, 96 if discrete else 16, len(prior.weights), trimmed)
 
 
 def _unsuitable_atoms(prior: Discrete, model: Data) -> Check:
@@ -126,10 +133,16 @@ class _Kernel:
         columns, usable = model._screened(Rows(rows.columns, 1.0 * ~jnp.isnan(rows.weights)))
 
         def one(row: Tree, informative: Array, invalid: Array, varying: Tree, own: Tree) -> Tree:
-            prior = common._joined(varying)
-            for check in () if self.checked else prior._checks():
-                invalid |= jnp.any(check.failed)
-            law = prior if isinstance(prior, Discrete) else prior._law()  # Already sorted.
+            source = common
+            if not self.checked:
+                # A failed fit's NaN must not reach, through a cotangent of 0, data that others share.
+                failed = [jnp.isnan(leaf).any() for leaf in jax.tree.leaves(common)]
+                invalid |= jnp.asarray([False, *failed]).any()
+                source = jax.tree.map(lambda leaf: jnp.where(jnp.isnan(leaf), 0.5, leaf), common)
+            prior = _prior_of(source, varying)
+            invalid |= not self.checked and prior._is_invalid()
+            law = prior if isinstance(common, Discrete) else prior._law()  # That is sorted already.
+            assert isinstance(law, Law)
             unit = update(law, model, row, informative, guarded=self.guarded)
             faults = INVALID * invalid + IMPOSSIBLE * unit.impossible + FAR * unit.far
             faults += UNSUITABLE * leaves_domain(law, model)
@@ -150,9 +163,19 @@ class _Kernel:
         return jax.vmap(one)(columns, usable > 0, invalid, varying, own)
 
 
-@jax.jit
+def _prior_of(common: Distribution, varying: list[Array]) -> Distribution:
+    return common._given(*varying) if isinstance(common, Conditional) else common._joined(varying)
+
+
+@compiled
 def _first_law(common: Distribution, varying: list[Array]) -> Law:
-    return common._joined([jnp.zeros(leaf.shape[1:]) for leaf in varying])._law()
+    return _prior_of(common, [jnp.zeros(leaf.shape[1:]) for leaf in varying])._law()
+
+
+def covariates_for(prior: Conditional, data: Data) -> Array:
+    columns = prior._matched(data.covariates, data.covariate_names)
+    in_order = columns == tuple(range(data.covariates.shape[1]))  # type: ignore[union-attr]
+    return data.covariates if in_order else data.covariates[:, list(columns)]  # type: ignore[index]
 
 
 def for_each_unit(
@@ -162,6 +185,7 @@ def for_each_unit(
     own: Any = None,
     shared: Any = None,
     width: int = 0,
+    fitted: bool = False,
 ) -> Summaries:
     """`summary` of each unit's posterior, or else its log marginal density.
 
@@ -175,19 +199,22 @@ def for_each_unit(
             raise_first([_unsuitable_atoms(prior, model)], "atom")
 
     def run(prior: Distribution, *, guarded: bool) -> Summaries:
-        common, varying = prior._split()
+        conditional = isinstance(prior, Conditional)
+        common, varying = (prior, [covariates_for(prior, data)]) if conditional else prior._split()  # type: ignore[arg-type]
         every = Rows((rows, varying, own), namespace().broadcast_to(1.0, len(data)))
         law = prior if isinstance(prior, Discrete) else _first_law.eval_shape(common, varying)
-        kernel = _Kernel(summary, guarded, checked=is_eager())
+        kernel = _Kernel(summary, guarded, checked=is_eager() and not conditional)
         return map_units(
             kernel, (model, common, shared), every, width + cost_of(law, model), plain=discrete
         )
 
     if is_eager() and discrete and isinstance(model, ScaledData):
-        quick = _on_support(prior, len(data), partial(run, guarded=False))
+        quick = _on_support(prior, len(data), partial(run, guarded=False), fitted)
         if not quick.faults.any():
             return quick
-    summaries = _on_support(prior, len(data), partial(run, guarded=True))
+    summaries = _on_support(prior, len(data), partial(run, guarded=True), fitted)
     if is_eager() and summaries.flagged(UNSUITABLE).any():
         raise ValueError(f"prior: {model._outside_domain(type(prior).__name__)}")
+    if is_eager() and summaries.flagged(INVALID).any():
+        raise_first([Check(np.asarray(summaries.flagged(INVALID)), "data", "gets an invalid prior from its covariates")])
     return summaries

@@ -14,11 +14,11 @@ from .._numerics.pytree import Array, Record, Tree
 from .._numerics.staging import is_eager, is_traced, namespace
 from .._numerics.warning import warn
 from ..data.base import Data, check_data
-from ..dist import Distribution
+from ..dist import Conditional, Distribution
 from ..dist.base import Draws, LawSummary, cdf, checked_argument, checked_key, moments, quantile, sf
 from ..dist.blend import groups_of
 from ..dist.law import Law
-from .bayes import FAR, IMPOSSIBLE, INVALID, UNSUITABLE, Summary, for_each_unit
+from .bayes import FAR, IMPOSSIBLE, INVALID, UNSUITABLE, Summary, covariates_for, for_each_unit
 
 
 class Posterior(Record):
@@ -29,12 +29,17 @@ class Posterior(Record):
     unit gets NaN.
     """
 
+    _static = ("_fitted",)
     prior: Distribution
     data: Data
+    _fitted: bool
 
-    def __init__(self, prior: Distribution, data: Data) -> None:
+    def __init__(self, prior: Distribution, data: Data, *, _fitted: bool = False) -> None:
         check_pair(prior, data)
-        super().__init__(prior=prior, data=data)
+        super().__init__(prior=prior, data=data, _fitted=_fitted)
+
+    def _shown(self) -> dict[str, Any]:
+        return {"prior": self.prior, "data": self.data}
 
     def __len__(self) -> int:
         return len(self.data)
@@ -70,13 +75,12 @@ class Posterior(Record):
     def lfdr(self, null: Any = 0.0) -> Array:
         """The local false discovery rate P(θ = null | x). The prior needs a spike exactly there."""
         null = self._argument("null", null)
-        if not is_traced(self.prior, null) and len(self):
-            if not np.any(self.prior._evaluate(_has_spike, null)):
-                raise ValueError(
-                    "lfdr needs a prior with a spike at exactly 0, or at null=: PointNormal, "
-                    "PointLaplace, PointExponential, ScaleMixture, Unimodal, or an NPMLE whose "
-                    "grid holds it; lfsr needs none"
-                )
+        if not self._has_spike(null):
+            raise ValueError(
+                "lfdr needs a prior with a spike at exactly 0, or at null=: PointNormal, "
+                "PointLaplace, PointExponential, ScaleMixture, Unimodal, or an NPMLE whose "
+                "grid holds it; lfsr needs none"
+            )
         return self._run(_lfdr, own=null)
 
     def expect(self, f: Callable[[Array], Array]) -> Array:
@@ -95,6 +99,16 @@ class Posterior(Record):
         Such a unit's posterior is exact, yet says more about the prior's edge than about the unit.
         """
         return in_float64(_far, self.prior, self.data, like=self.data)
+
+    def _has_spike(self, null: Array) -> bool:
+        """True unless concrete values show that no unit's prior has a spike at `null`."""
+        prior = self.prior
+        if is_traced(prior, null, self.data.covariates) or not len(self):
+            return True
+        if isinstance(prior, Conditional):
+            covariates = np.asarray(covariates_for(prior, self.data))[: None if null.ndim else 64]
+            prior = prior.given(np.where(np.isnan(covariates), prior.centre, covariates))
+        return bool(np.any(prior._evaluate(_has_spike, null)))
 
     def _moment(self, which: int) -> Array:
         if is_traced(self):
@@ -116,7 +130,7 @@ class Posterior(Record):
         self, summary: LawSummary, own: Tree = None, shared: Tree = None, width: int = 0
     ) -> Tree:
         args = self.prior, self.data, own, shared
-        return in_float64(summarise, *args, like=self.data, summary=summary, width=width)
+        return in_float64(summarise, *args, like=self.data, summary=summary, width=width, fitted=self._fitted)
 
 
 def posterior(prior: Distribution, data: Data) -> Posterior:
@@ -143,6 +157,8 @@ def check_pair(prior: Any, data: Any) -> None:
     if not isinstance(prior, Distribution):
         raise ValueError(f"prior must be from ebjax.dist or a fit, not {type(prior).__name__}")
     check_data(data)
+    if isinstance(prior, Conditional):
+        prior._matched(data.covariates, data.covariate_names)
     if prior._units() not in (None, len(data)):
         leaves = zip(prior._ranks(), jax.tree.leaves(prior), strict=True)
         name, shape = next((name, a.shape) for (name, rank), a in leaves if a.ndim > rank)
@@ -157,10 +173,10 @@ def _blanked(values: Tree, undefined: Array) -> Tree:
 
 
 def summarise(
-    prior: Distribution, data: Data, own: Tree, shared: Tree, *, summary: Summary, width: int
+    prior: Distribution, data: Data, own: Tree, shared: Tree, *, summary: Summary, width: int, fitted: bool = False
 ) -> Tree:
     own = jax.tree.map(lambda array: namespace().broadcast_to(array, len(data)), own)
-    summaries = for_each_unit(summary, prior, data, own, shared, width)
+    summaries = for_each_unit(summary, prior, data, own, shared, width, fitted)
     undefined = summaries.flagged(INVALID | UNSUITABLE | IMPOSSIBLE)
     if is_eager() and summaries.faults.any():
         cause = "is impossible under the prior, so it has no posterior"

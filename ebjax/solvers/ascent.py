@@ -1,17 +1,18 @@
 """Newton steps on a smooth objective, which land exactly on a boundary and leave saddles."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 from .._numerics import progress
 from .._numerics.pytree import Array
 from .._numerics.staging import branch, namespace, while_loop
-from .objective import Expansion, Objective
+from .objective import DENSE_COORDINATES, Expansion, Objective
 
 # These are in log-likelihood for each unit.
 ROUNDING_GAP = 1e-14
-_LEAST_CURVATURE = 1e-12
-_NEGLIGIBLE = 1e-12
+FLAT_CURVATURE, _LEAST_CURVATURE = 1e-9, 1e-12
+_NEGLIGIBLE, _SETTLED_GAP = 1e-12, 1e-4
 _LONGEST_STEP, _SHORTEST_LENGTH = 3.0, 1e-9
 
 
@@ -39,10 +40,10 @@ def _model(at: Expansion) -> Model:
     rising = xp.minimum(xp.maximum(-bends, 0.0) / squared_lengths, 1.0)
     rising = xp.where(rising * rising > ROUNDING_GAP, rising, 0.0)
     escape = xp.sqrt(rising / squared_lengths) / 2
-    moves = xp.where(xp.abs(moves) < escape, xp.where(slopes < 0, -escape, escape), moves)
-    gap = (slopes * slopes / curvature / 2 + rising * rising / 4).sum()
-    step = axes @ moves
-    step *= _LONGEST_STEP / xp.maximum(xp.abs(step).max(initial=0.0), _LONGEST_STEP)
+    gain = (slopes * moves).sum() / 2
+    escaping = (xp.abs(moves) < escape) & (gain < _SETTLED_GAP)
+    step = axes @ xp.where(escaping, xp.where(slopes < 0, -escape, escape), moves)
+    gap = gain + (rising * rising).sum() / 4
     whitening = axes / xp.sqrt(xp.maximum(curvature, squared_lengths / 100))
     return Model(step, xp.where(finite, gap, xp.inf), whitening)
 
@@ -66,7 +67,8 @@ class Summit(NamedTuple):
     def nowhere(cls, coordinates: Array) -> "Summit":
         xp = namespace()
         nan, vector = xp.full((), xp.nan, float), xp.nan * coordinates
-        at = Expansion(nan, vector, vector * vector[:, None], nan, vector)
+        dense = vector[: len(vector) * (len(vector) <= DENSE_COORDINATES)]
+        at = Expansion(nan, vector, dense * dense[:, None], nan, vector)
         return cls(vector, at, nan, xp.zeros((), int))
 
     def or_else(self, condition: Array, other: "Summit") -> "Summit":
@@ -82,6 +84,7 @@ class _State(NamedTuple):
     at: Expansion
     model: Model
     length: Array  # of the next trial, as a share of the model's step
+    radius: Array  # the longest step, which grows while such steps succeed
     steps: Array
     visits: Array
     patience: Array  # the largest gap from which to go on
@@ -94,6 +97,7 @@ def climb(
     steps: Array,
     max_steps: Array,
     leap: Leap | None = None,
+    patience: float = math.inf,
 ) -> Summit:
     """Take steps until the model predicts a gain of at most `aim`. The first may be a `leap`.
 
@@ -103,7 +107,8 @@ def climb(
     aim = xp.maximum(aim, ROUNDING_GAP)
 
     def newton_trial(state: _State) -> tuple[Array, Array, Array]:
-        trial = state.coordinates + state.length * state.model.step
+        size = xp.abs(state.model.step).max(initial=0.0)
+        trial = state.coordinates + state.length * state.model.step / xp.maximum(size / state.radius, 1.0)
         trial = xp.where(state.visits > 0, _snapped(objective, trial, state.at), trial)
         return trial, (state.visits > 0).astype(int), state.patience
 
@@ -127,11 +132,13 @@ def climb(
             level & (model.gap < state.model.gap / 2)
         )
         counts = state.steps + taken, state.visits + 1, patience
+        full = (state.length == 1) & (xp.abs(trial - state.coordinates).max(initial=0.0) > 0.99 * state.radius)
+        radius = xp.where(full & ~leaping, 2 * state.radius, _LONGEST_STEP)
         shorter = xp.where(leaping, 1.0, state.length / 4)
         return branch(
             (state.visits == 0) | (better & (model.gap < xp.inf)),
-            lambda: _State(trial, at, model, xp.ones(()), *counts),
-            lambda: _State(state.coordinates, state.at, state.model, shorter, *counts),
+            lambda: _State(trial, at, model, xp.ones(()), radius, *counts),
+            lambda: _State(state.coordinates, state.at, state.model, shorter, state.radius, *counts),
         )
 
     def proceed(state: _State) -> Array:
@@ -141,8 +148,8 @@ def climb(
 
     zero, vector, matrix = xp.zeros(()), xp.zeros(size), xp.zeros((size, size))
     nothing = Expansion(zero, vector, matrix, zero, vector), Model(vector, zero, matrix)
-    first = _State(start, *nothing, zero, xp.asarray(steps, int), xp.zeros((), int), zero + xp.inf)
-    coordinates, at, model, _, steps, _, _ = while_loop(proceed, visit, first)
+    first = _State(start, *nothing, zero, zero + _LONGEST_STEP, xp.asarray(steps, int), xp.zeros((), int), zero + patience)
+    coordinates, at, model, _, _, steps, _, _ = while_loop(proceed, visit, first)
 
     trusted = (model.gap <= aim) & (xp.abs(model.step).max(initial=0.0) < 0.01)
     last = _snapped(objective, coordinates + xp.where(trusted, model.step, 0.0), at)
@@ -160,7 +167,7 @@ def climb(
 def flat_coordinates(objective: Objective, summit: Summit) -> Array:
     """The coordinates that the objective does not depend on, each with the others held."""
     xp, at = namespace(), summit.coordinates
-    suspect = xp.abs(xp.diagonal(summit.at.hessian)) < 1e-9
+    suspect = xp.abs(xp.diagonal(summit.at.hessian)) < FLAT_CURVATURE
 
     def probe() -> Array:
         moved = at + xp.diag(xp.where(xp.abs(at) > 0.5, -at / 2, 1.0))

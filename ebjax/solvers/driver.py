@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -93,19 +92,3 @@ def solve(
     return outcome
 
 
-def not_differentiable(tree: Tree) -> Tree:
-    """Refuse derivatives of a solve, which through its iterations would be plausible and wrong."""
-    return tree if is_eager() else _refuse_derivatives(tree)
-
-
-@jax.custom_jvp
-def _refuse_derivatives(tree: Tree) -> Tree:
-    return tree
-
-
-@_refuse_derivatives.defjvp
-def _refusal(primals: Tree, tangents: Tree) -> Tree:
-    raise TypeError(
-        "a fit cannot be differentiated; pass its inputs through jax.lax.stop_gradient "
-        "to differentiate posteriors with the prior held fixed"
-    )

@@ -1,19 +1,18 @@
 """Any optax optimiser, for the parameters of a smooth family."""
 
 import dataclasses
-import functools
-from typing import Any, NamedTuple
+import numbers
+from typing import Any
 
-import jax
-import jax.numpy as jnp
-
-from .._numerics.pytree import Array, Tree
-from .._numerics.staging import compiled, fetch, namespace
+from .._numerics.pytree import Array
+from .._numerics.staging import namespace
 from .ascent import Leap
 from .base import Solver
 from .lbfgs import HANDOVER_GAP, lbfgs
 from .objective import Expansion, Objective
+from .training import Whitened, descend
 
+# Newton steps do not rescue a user's optimiser that ends further than this from the optimum.
 NEAR_GAP = 1e-5
 _LBFGS_STEPS = 12
 
@@ -22,68 +21,53 @@ _LBFGS_STEPS = 12
 class Gradient(Solver):
     """An optax `optimizer`, L-BFGS by default, then Newton steps that polish and check its result.
 
-    The optimiser minimises the negative log-likelihood for each unit, in coordinates whose
-    curvature at the start is about 1, so learning rates from 0.01 to 1 suit any data. It must come
-    near the optimum by itself. `max_steps` bounds both kinds of step together.
+    The optimiser minimises the negative log-likelihood for each unit, and must come near the
+    optimum by itself. For a built-in family it sees coordinates whose curvature at the start is
+    about 1, so learning rates from 0.01 to 1 suit any data; for `Custom` it sees `params`.
+    `max_steps` bounds both kinds of step together. With a `batch_size`, each step takes that many
+    rows at random, drawn from `seed`.
     """
 
     optimizer: Any
+    batch_size: int | None
+    seed: int
 
-    def __init__(self, optimizer: Any = None, max_steps: int = 5000) -> None:
+    def __init__(
+        self, optimizer: Any = None, max_steps: int = 5000, *, batch_size: int | None = None, seed: int = 0
+    ) -> None:
         if not (optimizer is None or (hasattr(optimizer, "init") and hasattr(optimizer, "update"))):
             raise ValueError(f"optimizer must be like optax.adam(0.1), not {optimizer!r}")
-        object.__setattr__(self, "optimizer", optimizer)
+        if batch_size is not None and not (isinstance(batch_size, numbers.Integral) and batch_size > 0):
+            raise ValueError(f"batch_size must be a whole number > 0 or None, not {batch_size!r}")
+        if batch_size and optimizer is None:
+            raise ValueError("batch_size needs an optimizer for noisy gradients, like optax.adam(0.01)")
+        if not isinstance(seed, numbers.Integral):
+            raise ValueError(f"seed must be a whole number, not {seed!r}")
+        self.__dict__.update(optimizer=optimizer, batch_size=batch_size, seed=seed)
         super().__init__(max_steps)
 
     def __repr__(self) -> str:
         name = "L-BFGS" if self.optimizer is None else "<optax optimiser>"
-        return f"Gradient({name}, max_steps={self.max_steps})"
+        batches = f", batch_size={self.batch_size}, seed={self.seed}" if self.batch_size else ""
+        return f"Gradient({name}, max_steps={self.max_steps}{batches})"
+
+    @property
+    def _budget(self) -> int:
+        """The optimiser's steps, which leave a few for Newton's."""
+        return self.max_steps - (0 if self.batch_size else min(self.max_steps // 10, 10))
 
     def _status(self, converged: Array, steps: Array) -> Array:
-        return super()._status(converged, steps + self.max_steps // 10)
+        return super()._status(converged, steps + self.max_steps - self._budget)
 
     def _leap(self, objective: Objective) -> Leap:
-        xp, budget = namespace(), self.max_steps - self.max_steps // 10
+        xp = namespace()
 
         def leap(start: Array, at: Expansion, whitening: Array) -> tuple[Array, Array, Array]:
             if self.optimizer is None:
-                found = lbfgs(objective, start, at, whitening, min(budget, _LBFGS_STEPS))
+                found = lbfgs(objective, start, at, whitening, min(self._budget, _LBFGS_STEPS))
                 return *found, xp.full((), xp.inf, float)
-            found = _descend(objective, start, whitening, budget, optimizer=self.optimizer)
-            return *fetch(found), xp.full((), NEAR_GAP, float)
+            chart, origin = Whitened._unchecked(start, whitening), xp.zeros_like(start)
+            found = descend(objective, chart, origin, HANDOVER_GAP / 10, self._budget, self)
+            return *found, xp.full((), NEAR_GAP, float)
 
         return leap
-
-
-class _State(NamedTuple):
-    point: Array
-    memory: Tree
-    steps: Array
-    done: Array
-
-
-@functools.partial(compiled, static_argnames="optimizer")
-def _descend(
-    objective: Objective, start: Array, whitening: Array, budget: Array, *, optimizer: Any
-) -> tuple[Array, Array]:
-    import optax  # Only these fits pay for the import.
-
-    transformation = optax.with_extra_args_support(optimizer)
-
-    @jax.jit
-    def loss(point: Array) -> Array:
-        return -objective.value(start + whitening @ point)
-
-    def step(state: _State) -> _State:
-        value, slope = jax.value_and_grad(loss)(state.point)
-        updates, memory = transformation.update(
-            slope, state.memory, state.point, value=value, grad=slope, value_fn=loss
-        )
-        point = optax.apply_updates(state.point, updates)
-        done = ~(slope @ slope / 2 > HANDOVER_GAP / 10) | ~jnp.isfinite(point).all()
-        return _State(jnp.where(done, state.point, point), memory, state.steps + ~done, done)
-
-    origin = jnp.zeros_like(start)
-    first = _State(origin, transformation.init(origin), jnp.zeros((), int), jnp.asarray(False))
-    end = jax.lax.while_loop(lambda state: ~state.done & (state.steps < budget), step, first)
-    return start + whitening @ end.point, end.steps

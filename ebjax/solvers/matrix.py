@@ -4,9 +4,9 @@ import functools
 from typing import Any
 
 from .._numerics import progress as progress_bar
-from .._numerics.arrays import Check, as_array, raise_first
-from .._numerics.precision import in_float64
-from .._numerics.pytree import Array, Record
+from .._numerics.arrays import Check, as_array, passes
+from .._numerics.implicit import solve_implicitly
+from .._numerics.pytree import Array, Record, Tree
 from .._numerics.staging import fetch, is_eager, namespace
 from .._numerics.units import Rows, resident
 from . import driver
@@ -15,6 +15,9 @@ from .compression import by_members
 from .em import EM
 from .mixture import Lookup, MixtureSolver, Problem
 from .newton import Newton
+from .objective import Objective
+from .sensitivity import Solved, tangents_of
+from .weight_terms import Layout, WeightTerms, weight_optimum
 
 
 class MixtureFit(Record):
@@ -31,28 +34,41 @@ class MixtureFit(Record):
         return self.weights.__array__(dtype, copy=copy)
 
 
-def _solve(
-    matrix: Array, weights: Array, init: Array, tol: Array, *, solver: MixtureSolver
-) -> driver.Outcome:
+class _Columns(Layout):
+    _static = ("width",)
+    width: int
+
+    def at(self, place: Array) -> tuple[Lookup, Array, int]:
+        return Lookup(), namespace().arange(self.width), 0
+
+    def results(self, place: Array, weights: Array) -> Array:
+        return weights
+
+
+def _solve(matrix: Array, weights: Array, init: Array, tol: Array, *, solver: MixtureSolver) -> Tree:
     xp = namespace()
-    matrix, weights, init = driver.not_differentiable((matrix, weights, init))
     weights = xp.broadcast_to(fetch(weights), matrix.shape[:1])
     bad = ~xp.isfinite(weights) | (weights < 0)
-    if is_eager():
-        raise_first([Check(bad, "weights", "is negative or not finite")])
-        if not weights.any():
-            raise ValueError("weights: no row has a positive weight")
+    valid = passes([Check(bad, "weights", "is negative or not finite")], "row") & weights.any()
+    if is_eager() and not valid:
+        raise ValueError("weights: no row has a positive weight")
     rows = resident(Rows(matrix, weights))
     problem = Problem(Lookup(), xp.arange(matrix.shape[1]), rows, weights.sum(), True)
-    return driver.solve(
-        problem,
-        functools.partial(by_members, problem),
-        solver,
-        fetch(init),
-        fetch(tol),
-        valid=~bad.any() & weights.any(),
-        argument="log_likelihoods",
-    )
+    compress = functools.partial(by_members, problem)
+    outcome = driver.solve(problem, compress, solver, *fetch((init, tol)), valid=valid, argument="log_likelihoods")
+    coordinates, optimum = weight_optimum(outcome.weights, outcome.converged)
+    report = {name: getattr(outcome, name) for name in ("gap", "converged", "status", "steps")}
+    return Solved(coordinates, outcome.log_likelihood, outcome.weights), (optimum, report)
+
+
+def _tangents(solved: Solved, diagnostics: Tree, inputs_at: Any, moving: Tree, tangents: Tree) -> Solved:
+    def objective_at(moving: Tree) -> Objective:
+        matrix, weights, *_ = inputs_at(moving)
+        rows = Rows(matrix, namespace().broadcast_to(weights, len(matrix)))
+        terms = WeightTerms._unchecked(_Columns(width=matrix.shape[1]), None, None)
+        return Objective(terms, rows, rows.weights.sum())
+
+    return tangents_of(objective_at, solved, diagnostics[0], moving, tangents)
 
 
 def mixture_weights(
@@ -67,7 +83,7 @@ def mixture_weights(
     """Maximise Σ_i weights_i · log Σ_j w_j · exp(log_likelihoods_ij) over the simplex.
 
     `log_likelihoods` is N by M, with -inf where a component is impossible; `weights` are the rows'
-    frequencies. The other arguments are those of `fit`. Traces under `jit` and `vmap`.
+    frequencies. The other arguments are those of `fit`. Works under every transformation.
 
     >>> import numpy as np, ebjax as eb
     >>> eb.mixture_weights([[0, -np.inf], [-np.inf, 0]], weights=[3, 1]).weights.round(6)
@@ -83,8 +99,10 @@ def mixture_weights(
             "each row needs one weight"
         )
     solver, tolerance = checked_solver(solver, (Newton, EM), "mixture weights"), checked_tol(tol)
+    init = init.weights if isinstance(init, MixtureFit) else init
     start = None if init is None else as_array("init", init)
     with progress_bar.shown(progress):
-        outcome = in_float64(_solve, matrix, counts, start, tolerance, like=matrix, solver=solver)
-    fields = {name: getattr(outcome, name) for name in MixtureFit._fields}
-    return MixtureFit(**fields | {"status": announce(outcome.status, outcome.gap)})
+        inputs = matrix, counts, start, tolerance
+        solved, (_, report) = solve_implicitly(_solve, _tangents, *inputs, like=matrix, solver=solver)
+    report["status"] = announce(report["status"], report["gap"])
+    return MixtureFit(weights=solved.results, log_likelihood=solved.log_likelihood, **report)

@@ -1,6 +1,7 @@
 """A smooth objective in a few coordinates, and the passes over units that evaluate it."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,6 +14,8 @@ from .._numerics.staging import compiled, fetch, namespace
 from .._numerics.units import Rows, fold_units
 
 _FEW_COORDINATES = 3
+# The most coordinates whose Hessian is formed.
+DENSE_COORDINATES = 64
 
 
 class Terms(Record):
@@ -24,6 +27,7 @@ class Terms(Record):
 
     count = 1
     width = 1  # about how many values one unit holds
+    generic = True  # whether `hessian` is left to autodiff
     finished = False  # whether `finish` does more than take the first sum
 
     def by_unit(self, coordinates: Array, block: Rows) -> tuple[Array, Array]:
@@ -33,8 +37,28 @@ class Terms(Record):
     def finish(self, coordinates: Array, sums: Array) -> Array:
         return sums[0]
 
+    def results(self, coordinates: Array) -> Tree:
+        """What users get."""
+        raise NotImplementedError
+
     def nearest_boundary(self, coordinates: Array) -> Array:
         """For each coordinate, NaN if it has none."""
+        return math.nan * coordinates
+
+    def sums(self, coordinates: Array, block: Rows) -> Array:
+        weights, values = self.by_unit(coordinates, block)
+        return jnp.where(weights > 0, values, 0.0) @ weights
+
+    def hessian(self, coordinates: Array, block: Rows) -> Array:
+        """Of `sums`, unless `generic`."""
+        raise NotImplementedError
+
+    def stiffness(self, coordinates: Array, gradient: Array) -> Array:
+        """Curvature that holds coordinates in place, beyond the objective's own."""
+        return jnp.zeros_like(coordinates)
+
+    def narrowed(self, index: Array) -> "Terms":
+        """The same objective in these coordinates, with the others at 0."""
         raise NotImplementedError
 
 
@@ -48,39 +72,40 @@ class Expansion(NamedTuple):
     score: Array  # its gradient
 
 
-def _sums(terms: Terms, coordinates: Array, block: Rows) -> Array:
-    weights, values = terms.by_unit(coordinates, block)
-    return jnp.where(weights > 0, values, 0.0) @ weights
+def first_order(function: Callable[[Array], Array], at: Array) -> tuple[Array, Array]:
+    jacobian = jax.jacfwd if len(at) <= _FEW_COORDINATES else jax.jacrev
+    return jacobian(lambda at: (function(at),) * 2, has_aux=True)(at)[::-1]
 
 
-def _second_order(function: Callable[[Array], Array], at: Array) -> tuple[Array, Array, Array]:
-    def first_order(at: Array) -> tuple[Array, Tree]:
-        slope, value = jax.jacfwd(lambda at: (function(at),) * 2, has_aux=True)(at)
-        return slope, (value, slope)
+def second_order(function: Callable[[Array], Array], at: Array) -> tuple[Array, Array, Array]:
+    def slope(at: Array) -> tuple[Array, Tree]:
+        lower = first_order(function, at)
+        return lower[1], lower
 
-    curvature, (value, slope) = jax.jacfwd(first_order, has_aux=True)(at)
-    return value, slope, curvature
+    curvature, lower = jax.jacfwd(slope, has_aux=True)(at)
+    return *lower, curvature
 
 
 def _add_expansion(shared: Tree, totals: Tree, block: Rows) -> tuple[Tree, None]:
-    terms, coordinates = shared
-    return _add(totals, _second_order(lambda at: _sums(terms, at, block), coordinates)), None
+    terms, at = shared
+    sums = functools.partial(terms.sums, block=block)
+    if terms.generic:
+        return _add(totals, second_order(sums, at)), None
+    return _add(totals, (*first_order(sums, at), terms.hessian(at, block))), None
 
 
 def _add_slopes(shared: Tree, totals: Tree, block: Rows) -> tuple[Tree, None]:
     terms, at = shared
-    jacobian = jax.jacfwd if len(at) <= _FEW_COORDINATES else jax.jacrev
-    slope, value = jacobian(lambda at: (_sums(terms, at, block),) * 2, has_aux=True)(at)
-    return _add(totals, (value, slope)), None
+    return _add(totals, first_order(functools.partial(terms.sums, block=block), at)), None
 
 
 def _add_sums(shared: Tree, totals: Array, block: Rows) -> tuple[Array, None]:
-    return totals + _sums(*shared, block), None
+    return totals + shared[0].sums(shared[1], block), None
 
 
 def _add_candidates(shared: Tree, totals: Array, block: Rows) -> tuple[Array, None]:
     terms, candidates = shared
-    return totals + jax.vmap(lambda at: _sums(terms, at, block))(candidates), None
+    return totals + jax.vmap(lambda at: terms.sums(at, block))(candidates), None
 
 
 _add = functools.partial(jax.tree.map, operator.add)
@@ -91,7 +116,7 @@ def _finished_expansion(terms: Terms, at: Array, sums: Tree) -> Tree:
     def near(move: Array) -> Array:
         return terms.finish(at + move, sums[0] + (sums[1] + sums[2] @ move / 2) @ move)
 
-    return _second_order(near, jnp.zeros_like(at))
+    return second_order(near, jnp.zeros_like(at))
 
 
 @compiled
@@ -117,6 +142,13 @@ class Objective(NamedTuple):
         sums = self._fold(_add_sums, coordinates, jnp.zeros(self.terms.count), 1)
         return self.terms.finish(coordinates, sums) / self.total_weight
 
+    def slopes(self, coordinates: Array) -> tuple[Array, Array, Array]:
+        """The `log_likelihood`, `gradient` and `score` of an expansion. For tracing."""
+        zero = jnp.zeros(self.terms.count), jnp.zeros((self.terms.count, len(coordinates)))
+        sums, slopes = self._fold(_add_slopes, coordinates, zero, 1)
+        direct, by_sums = jax.grad(self.terms.finish, (0, 1))(coordinates, sums)
+        return sums[0], (direct + by_sums @ slopes) / self.total_weight, slopes[0]
+
     def values(self, candidates: Array) -> Array:
         """One pass for all rows of `candidates`. An undefined value is -inf."""
         xp = namespace()
@@ -133,7 +165,7 @@ class Objective(NamedTuple):
         xp, size = namespace(), len(coordinates)
         zero = tuple(xp.zeros((self.terms.count, *[size] * order)) for order in range(3))
         few = self if self.cells is None else self._replace(rows=self.cells)
-        sums = few._fold(_add_expansion, coordinates, zero, 1)
+        sums = few._fold(_add_expansion, coordinates, zero, size if size > _FEW_COORDINATES and self.terms.generic else 1)
         if self.cells is not None:
             sums = *self._fold(_add_slopes, coordinates, zero[:2], 1), sums[2]
         if self.terms.finished:

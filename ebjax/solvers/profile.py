@@ -80,6 +80,7 @@ def polish(
     exact: Callable[[Array], tuple[Array, Array, Tree]],
     place: Array,
     bend: Array,
+    ends: tuple[Array, Array],
     aim: Array,
     blank: Tree,
 ) -> tuple[Array, Array, Tree]:
@@ -89,8 +90,11 @@ def polish(
     """
     xp = namespace()
 
+    def following(best: _Round) -> Array:
+        return xp.clip(best.place + best.slope / best.bend, *ends)
+
     def visit(best: _Round) -> _Round:
-        place = best.place + best.slope / best.bend
+        place = following(best)
         value, slope, result = exact(place)
         secant = (best.slope - slope) / (place - best.place)
         better = (best.count == 0) | (value > best.value) | (xp.abs(slope) < xp.abs(best.slope) / 2)
@@ -102,7 +106,7 @@ def polish(
         )
 
     def gap(best: _Round) -> Array:
-        return best.slope * (best.slope / best.bend) / 2
+        return best.slope * (following(best) - best.place) / 2
 
     def proceed(best: _Round) -> Array:
         return (best.count == 0) | ((gap(best) > aim) & (best.count < _MAX_CORRECTIONS))

@@ -1,20 +1,21 @@
 """The global maximum of a smooth objective: scan, climb from the best peaks, finish on all data."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._numerics import progress
-from .._numerics.pytree import Array
-from .._numerics.staging import namespace, while_loop
+from .._numerics.pytree import Array, Tree
+from .._numerics.staging import compiled, fetch, namespace, while_loop
 from .._numerics.units import MANY_ROWS, Rows
 from .ascent import Summit, climb
 from .base import Solver
 from .gradient import NEAR_GAP, Gradient
-from .objective import Objective
+from .objective import DENSE_COORDINATES, Expansion, Objective
 from .quadratic import local_peaks
+from .training import descend
 
 # A boundary wins a tie, which is a difference this small for each unit.
 _TIE, _CONTENDING = 1e-11, 1e-3
-_SAMPLE_GAP = 1e-11
+_SAMPLE_GAP, _ROUGH_GAP = 1e-11, 1e-5
 
 
 class Starts(NamedTuple):
@@ -25,6 +26,9 @@ class Starts(NamedTuple):
 
     candidates: Array
     peaks: int  # how many local peaks over the other places to climb from
+    always: tuple[int, ...] = ()  # places to climb from whatever the scan says
+    # Whether a limit lies at infinite coordinates, from which the slope cannot lead back.
+    open_ended: bool = False
 
 
 def _chosen(sample: Objective, starts: Starts, init: Array | None) -> tuple[Array, Array]:
@@ -36,12 +40,17 @@ def _chosen(sample: Objective, starts: Starts, init: Array | None) -> tuple[Arra
     flat = starts.candidates.reshape(places * variants, size)
     values = sample.values(xp.concatenate([flat, flat[:1] if init is None else init[None]]))
     table = values[:-1].reshape(places, variants)
-    profile, points = table.max(axis=1), starts.candidates[xp.arange(places), table.argmax(axis=1)]
+    profile, best = table.max(axis=1), starts.candidates[xp.arange(places), table.argmax(axis=1)]
     peaks = local_peaks(profile)[1:] & (profile[1:] > -xp.inf)
     order = 1 + xp.argsort(xp.where(peaks, -profile[1:], xp.inf), stable=True)[: starts.peaks]
-    points = xp.concatenate([points[:1], points[order]])
+    points = xp.concatenate([best[:1], best[order]])
     hopeless = (profile[0] < profile[1]) & (profile[0] < profile.max() - _CONTENDING)
     wanted = xp.append(~hopeless, peaks[order - 1])
+    if starts.always:
+        extra = xp.asarray(starts.always)
+        points = xp.concatenate([points[1:], best[extra]])
+        wanted = xp.append(wanted[1:], xp.ones(len(extra), bool))
+        points, wanted = xp.roll(points, len(extra), axis=0), xp.roll(wanted, len(extra))
     if init is None:
         return points, wanted
     # A start that beats the whole scan replaces it. Any other is no guide to the global maximum.
@@ -80,7 +89,7 @@ def maximise(
     progress.begin("searching")
     exact = sample.rows.size >= objective.rows.size
     summit = _best_summit(
-        sample, *_chosen(sample, starts, init), 0.0 if exact else _SAMPLE_GAP, solver
+        sample, *_chosen(sample, starts, init), 0.0 if exact else _ROUGH_GAP if starts.open_ended else _SAMPLE_GAP, solver
     )
     if exact:
         return summit
@@ -93,3 +102,24 @@ def maximise(
         aim = _SAMPLE_GAP if stage is not objective else tol * (stage.rows.size >= MANY_ROWS)
         summit = climb(stage, summit.coordinates, aim, summit.steps, max_steps)
     return summit
+
+
+def train(objective: Objective, params: Tree, chart: Any, tol: Array, solver: Solver) -> Summit:
+    """A local maximum near `params`, a pytree that `chart.coordinates` reads."""
+    xp, start = namespace(), chart.coordinates(params)
+    dense, by_optax = len(start) <= DENSE_COORDINATES, isinstance(solver, Gradient)
+    if not (dense or by_optax):
+        raise ValueError(f"solver: Newton() takes at most {DENSE_COORDINATES} parameters, not {len(start)}")
+    if not isinstance(solver, Gradient) or (dense and solver.optimizer is None):
+        leap = solver._leap(objective) if isinstance(solver, Gradient) else None
+        return climb(objective, start, 0.0, 0, solver.max_steps, leap)
+    aim = xp.maximum(tol, NEAR_GAP / 1000) if dense else tol
+    end, steps = descend(objective, chart, params, aim, solver._budget, solver)
+    if dense:
+        return climb(objective, end, 0.0, steps, solver.max_steps, patience=NEAR_GAP)
+    total, gradient, score = fetch(_slopes(objective, end))
+    at = Expansion(total / objective.total_weight, gradient, xp.zeros((0, 0)), total, score)
+    return Summit(end, at, gradient @ gradient / 2, steps)
+
+
+_slopes = compiled(Objective.slopes)

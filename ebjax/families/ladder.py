@@ -1,0 +1,161 @@
+"""A spike and a ladder of ever wider components, at any mode."""
+
+import math
+import operator
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from .._numerics.pytree import Array, Tree
+from .._numerics.special import exp
+from .._numerics.staging import is_eager, namespace
+from .._numerics.units import Rows, fold_units
+from ..data.base import Data, ScaledData
+from ..dist import Mixture, Normal, Uniform
+from .pilot import pilot
+from .weights import ComponentLikelihood, ModelLayout
+
+MAX_RUNGS = 255
+_TRACED_RUNGS = 31
+
+
+class Extent(NamedTuple):
+    """What sets the default scales: the finest unit, and the boldest one on each side."""
+
+    finest: Array
+    estimates: Array
+    errors: Array
+
+    @classmethod
+    def of(cls, model: Data, rows: Rows, centre: Array) -> "Extent":
+        xp, units = namespace(), pilot(model, rows, model._domain)
+        distance = units.estimates - centre
+        size = xp.abs(distance)
+        excess = xp.sqrt(xp.maximum(size - units.errors, 0.0)) * xp.sqrt(size + units.errors)
+        signed = xp.sign(distance) * (excess + 1e-9 * size * (units.shares > 0))
+        chosen = xp.stack([signed.argmin(), signed.argmax()])
+        errors = xp.minimum(units.errors[chosen], 1e100 * units.finest)
+        return cls(units.finest, units.estimates[chosen], errors)
+
+
+class Ladder(ModelLayout):
+    """Scales are given, or fall from twice the largest effect to a tenth of the finest error.
+
+    That is ashr's rule. The number of `rungs` is static: spare ones are out of use, and too few
+    stretch their ratio of √2.
+    """
+
+    _static = ("rungs",)
+    loc: Array | None  # None if it is estimated
+    scales: Array | None
+    extent: Extent | None
+    rungs: int
+    shown: Array | None  # the components that the prior lists
+
+    _likelihood: ClassVar[type["_Centred"]]
+    movable = property(lambda self: self.loc is None)  # type: ignore[assignment]
+
+    def octaves(self, loc: Array) -> tuple[Array, Array]:
+        """The number that the scales span, and the smallest."""
+        xp, (finest, estimates, errors) = namespace(), self.extent  # type: ignore[misc]
+        if not isinstance(self.model, ScaledData):
+            finest = 2 ** xp.round(xp.log2(finest))
+        excess = ((estimates - loc) / finest) ** 2 - (errors / finest) ** 2
+        octaves = xp.log2(400 * xp.where(excess > 0.16, excess, 0.16).max()) / 2
+        # A custom likelihood's peaks have no derivative, so its scales move only in jumps.
+        return octaves if isinstance(self.model, ScaledData) else xp.ceil(octaves), finest / 10
+
+    def sized_for(self, ends: Array) -> tuple["Ladder", Array]:
+        """With rungs for any mode between `ends`, and whether they are too few."""
+        xp = namespace()
+        if self.scales is not None:
+            return self, xp.asarray(False)
+        octaves = xp.maximum(self.octaves(ends[0])[0], self.octaves(ends[-1])[0])
+        # With the spike, an eager ladder has a multiple of 8, so that few sizes are compiled.
+        rungs = min(math.ceil(2 * octaves + 1) | 7, MAX_RUNGS) if is_eager() else _TRACED_RUNGS
+        return self._replace(rungs=rungs), octaves > 2 * rungs
+
+    def _arranged(self, scales: Array, live: Array, loc: Array) -> tuple[Tree, int]:
+        """The components from increasing positive `scales`, and the index of the spike."""
+        raise NotImplementedError
+
+    def at(self, place: Array) -> tuple["_Centred", Tree, int]:
+        xp = namespace()
+        loc = xp.asarray(place if self.loc is None else self.loc)
+        if self.scales is not None:
+            scales, live = xp.sort(self.scales), xp.ones(len(self.scales), bool)
+        else:
+            (octaves, smallest), below = self.octaves(loc), xp.arange(self.rungs - 1, -1, -1)
+            step = xp.maximum(0.5, octaves / (self.rungs - 1))
+            scales, live = smallest * 2 ** (octaves - step * below), step * (below - 1) < octaves - 1e-9
+        return self._likelihood._unchecked(self.model, loc), *self._arranged(scales, live, loc)
+
+    def results(self, place: Array, weights: Array) -> Tree:
+        likelihood, (values, _), null = self.at(place)
+        shown = slice(None) if self.shown is None else self.shown.astype(int)
+        prior = Mixture._unchecked(weights[shown], likelihood.published(values[shown]))
+        return prior, {"loc": likelihood.loc, "pi0": weights[null]}
+
+    def slope(self, rows: Rows, loc: Array, weights: Array) -> Array:
+        """Of the log-likelihood in `loc`. At optimal weights it is that of its profile too."""
+        xp = namespace()
+        shared, width = (self, xp.asarray(loc), weights), 2 * len(weights)
+        options: Any = {"merge": operator.add, "width": width, "keep": False, "in_cache": True}
+        return fold_units(_add_slope, shared, xp.zeros(()), rows, **options)[0]
+
+
+def _add_slope(shared: Tree, total: Array, block: Rows) -> tuple[Array, None]:
+    ladder, loc, weights = shared
+
+    def log_likelihood(loc: Array) -> Array:
+        likelihood, (values, _), _ = ladder.at(loc)
+        counts, logs = likelihood((values, weights > 0), block)
+        density = exp(logs - jax.lax.stop_gradient(logs).max(axis=1)[:, None]) @ weights
+        return counts @ jnp.where(counts > 0, jnp.log(density), 0.0)
+
+    return total + jax.jvp(log_likelihood, (loc,), (jnp.ones(()),))[1], None
+
+
+class _Centred(ComponentLikelihood):
+    loc: Array
+
+    def published(self, values: Array) -> Any:
+        return self.component(values)
+
+
+class _Normals(_Centred):
+    def component(self, value: Array) -> Normal:
+        return Normal._unchecked(self.loc, value)
+
+
+class _Uniforms(_Centred):
+    def component(self, value: Array) -> Uniform:
+        """The ends are left unordered, so that what depends on the shared one is computed once."""
+        xp, (low, high), end = namespace(), self.model._domain, self.loc + value
+        end = xp.where(end < low, low, xp.where(end > high, high, end))
+        return Uniform._unchecked(self.loc, end)
+
+    def published(self, values: Array) -> Uniform:
+        xp, end, left = namespace(), self.component(values).high, values < 0
+        return Uniform._unchecked(xp.where(left, end, self.loc), xp.where(left, self.loc, end))
+
+
+class NormalLadder(Ladder):
+    _likelihood = _Normals
+
+    def _arranged(self, scales: Array, live: Array, loc: Array) -> tuple[Tree, int]:
+        xp = namespace()
+        return (xp.append(0.0, scales), xp.append(True, live)), 0
+
+
+class UniformLadder(Ladder):
+    _likelihood = _Uniforms
+
+    def _arranged(self, scales: Array, live: Array, loc: Array) -> tuple[Tree, int]:
+        xp = namespace()
+        # Once a uniform reaches the end of the range, wider ones would repeat it.
+        previous = xp.append(0.0, scales * live)[:-1]
+        left, right = (live & (previous < abs(end - loc)) for end in self.model._domain)
+        values = xp.concatenate([-scales[::-1], xp.zeros(1), scales])
+        return (values, xp.concatenate([left[::-1], xp.ones(1, bool), right])), len(scales)

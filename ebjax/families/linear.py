@@ -1,0 +1,105 @@
+"""Parameters that are linear in covariates, and the whitened design in which they are searched."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .._numerics.pytree import Array, Record
+from .._numerics.staging import is_eager, namespace
+from ..data.base import Data
+
+# The least share of a column's variance that the columns before it must leave unexplained.
+_LEAST_NOVELTY = 1e-11
+
+
+class Linear(Record):
+    """In place of a parameter: an intercept plus slopes on the data's covariates.
+
+    The predictor is the parameter itself for `loc`, its logit for `pi0` and a beta's `mean`, and
+    its log for any other. `columns` picks some covariates, by name or position.
+    """
+
+    _static = ("columns",)
+    columns: tuple[str | int, ...] | None
+
+    def __init__(self, columns: Any = None) -> None:
+        if columns is not None:
+            columns = tuple(columns) if isinstance(columns, Sequence) and not isinstance(columns, str) else (columns,)
+            if not columns or not all(isinstance(c, str | numbers.Integral) for c in columns):
+                raise ValueError(f"columns must be names or positions of covariates, not {columns!r}")
+        super().__init__(columns=columns)
+
+    def _shown(self) -> dict[str, Any]:
+        return {} if self.columns is None else {"columns": list(self.columns)}
+
+    def _positions(self, data: Data, argument: str) -> tuple[int, ...]:
+        if data.covariates is None:
+            raise ValueError(f"{argument}=Linear() needs data with covariates=")
+        names, count = column_names(data), data.covariates.shape[1]
+        for column in self.columns or ():
+            if column not in (names if isinstance(column, str) else range(count)):
+                raise ValueError(f"{argument}: covariates has no column {column!r}, only {names}")
+        chosen = self.columns or range(count)
+        return tuple(names.index(c) if isinstance(c, str) else int(c) for c in chosen)
+
+
+def column_names(data: Data) -> tuple[str, ...]:
+    return data.covariate_names or tuple(f"z{i}" for i in range(data.covariates.shape[1]))  # type: ignore[union-attr]
+
+
+class Design(Record):
+    """Some covariates, with the matrix that makes them uncorrelated and of variance 1."""
+
+    _static = ("names", "columns")
+    names: tuple[str, ...]
+    columns: tuple[int, ...]
+    centre: Array
+    whitening: Array
+
+    def matrix(self, covariates: Array) -> Array:
+        """An intercept, then the whitened columns."""
+        xp = namespace()
+        whitened = (covariates[:, list(self.columns)] - self.centre) @ self.whitening
+        return xp.concatenate([xp.ones((len(covariates), 1)), whitened], axis=1)
+
+
+def covariate_means(covariates: Array, weights: Array) -> tuple[Array, Array]:
+    """The weighted means, and each row's distance from them; 0 for rows without weight."""
+    xp, counted = namespace(), weights[:, None] > 0
+    # Measured from one of its values, a constant column is exactly 0.
+    origin = covariates[weights.argmax()]
+    offsets = xp.where(counted, covariates - origin, 0.0)
+    shift = weights @ offsets / weights.sum()
+    return origin + shift, xp.where(counted, offsets - shift, 0.0)
+
+
+def design(data: Data, columns: tuple[int, ...], centre: Array, offsets: Array, weights: Array) -> tuple[Design, Array]:
+    """The design, and whether it has full rank. When eager, a column that adds nothing raises."""
+    xp, names = namespace(), tuple(column_names(data)[index] for index in columns)
+    offsets = offsets[:, list(columns)]
+    size = xp.abs(offsets).max(axis=0)
+    scaled = offsets / xp.where(size > 0, size, 1.0)
+    gram = (scaled.T * weights) @ scaled / weights.sum()
+    # Gram–Schmidt in the columns' order, so that blame falls on the first redundant one.
+    count, basis, novelty = len(columns), xp.zeros((len(columns), 0)), []
+    for index in range(count):
+        own = 1.0 * (xp.arange(count) == index)
+        for _ in range(2):
+            own = own - basis @ (basis.T @ (gram @ own))
+        left = own @ gram @ own
+        novelty.append(left / gram[index, index])
+        basis = xp.concatenate([basis, own[:, None] / xp.sqrt(left)], axis=1)
+    constant = size <= 1e-14 * xp.abs(centre[xp.asarray(columns)])
+    redundant = constant | ~(xp.stack(novelty) > _LEAST_NOVELTY)
+    if is_eager() and redundant.any():
+        index = int(np.argmax(redundant))
+        label = repr(names[index]) if data.covariate_names else columns[index]
+        cause = "is constant" if constant[index] else "is collinear with the columns before it"
+        raise ValueError(
+            f"covariates: column {label} {cause} among the fitted units; drop it, "
+            "since Linear() adds its own intercept"
+        )
+    found = Design._unchecked(names, columns, centre[xp.asarray(columns)], basis / size[:, None])
+    return found, redundant

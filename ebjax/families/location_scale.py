@@ -1,0 +1,126 @@
+"""Any family of priors, moved and stretched by each unit's covariates."""
+
+from collections.abc import Callable
+from typing import Any
+
+from .._numerics.arrays import passes
+from .._numerics.precision import in_float64
+from .._numerics.pytree import Array, Tree
+from .._numerics.staging import fetch, is_traced, namespace
+from ..data import Data, NormalData, PoissonData, StudentData, VarianceData
+from ..dist import Conditional, Distribution, Shifted
+from ..dist.conditional import Coefficients, Rule
+from .base import Estimate, Family, Report
+from .conjugate import Gamma, ScaledInvChi2
+from .linear import Linear
+from .links import Location, Positive
+from .normal import Normal
+from .parametric import check_lengths, checked_parameter
+from .pilot import usable_weights
+
+
+class LocationScale(Family):
+    """θ = loc + scale · u, with u from the family `base`.
+
+    `loc` and `scale` are each `Linear()`, None for one estimated number, or held at a number or an
+    array of N. They are fitted first, as the mean and sd of a normal prior, and then held while
+    `base` is fitted to the standardised data (Chen's CLOSE). With log se as a covariate, the prior
+    depends on each unit's precision. Poisson and variance data need `loc=0`, and take `scale` from
+    their conjugate family. `solver`, `init` and `gap` belong to the second stage.
+    """
+
+    base: Family
+    loc: Array | Linear | None
+    scale: Array | Linear | None
+
+    def __init__(self, base: Family, loc: Any = Linear(), scale: Any = Linear()) -> None:  # noqa: B008 (immutable)
+        if not isinstance(base, Family) or isinstance(base, LocationScale):
+            raise ValueError(f"base must be like families.NPMLE(), not {base!r}")
+        super().__init__(base=base, loc=checked_parameter("loc", loc), scale=checked_parameter("scale", scale))
+
+    def _first_stage(self, data: Data) -> tuple[Family, dict[str, str]]:
+        """A family, and which of its parameters give ours."""
+        if isinstance(data, NormalData | StudentData):
+            return Normal(self.loc, self.scale), {"loc": "loc", "scale": "scale"}
+        if not isinstance(data, PoissonData | VarianceData):
+            raise ValueError(f"data: LocationScale cannot standardise {type(data).__name__}")
+        if isinstance(self.loc, Linear | None) or (not is_traced(self.loc) and (self.loc != 0).any()):
+            raise ValueError(f"loc must be 0 for {type(data).__name__}, whose θ can only be scaled")
+        if isinstance(data, PoissonData):
+            return Gamma(mean=self.scale), {"scale": "mean"}
+        return ScaledInvChi2(scale=self.scale), {"scale": "scale"}
+
+    def _estimate(self, data: Data, init: Any, tol: Array, solver: Any) -> Estimate:
+        family, sources = self._first_stage(data)
+        values, frame, first = {name: getattr(self, name) for name in sources}, None, None
+        if any(isinstance(value, Linear | None) for value in values.values()):
+            first = family._estimate(data, None, tol, None)
+            values = {name: first.parameters[source] for name, source in sources.items()}
+            frame = first.prior._replace(rule=None) if isinstance(first.prior, Conditional) else None
+        else:
+            check_lengths({name: value for name, value in values.items() if value.ndim}, False, data)
+        rule = _Shifting._unchecked(None, values.get("loc"), values["scale"])
+        options = {"like": data, "estimated": self.scale is None}
+        rule, standard, change = in_float64(_standardised, rule, frame, data, **options)
+
+        if isinstance(init, Conditional) and isinstance(init.rule, _Shifting):
+            init = init.rule
+        init = init.base if isinstance(init, Shifted | _Shifting) else init
+        base, parameters, total, report = self.base._estimate(standard, init, tol, solver)
+        if isinstance(base, Conditional) or base._units() is not None:
+            raise ValueError("base must give one prior for all units, without Linear() or arrays")
+        rule = rule._replace(base=base)
+        prior = rule._at(None) if frame is None else frame._replace(rule=rule)
+        if first is not None:
+            report = _combined(first.report, report)
+        own = {"loc": self.loc if rule.loc is None else rule.loc, "scale": rule.scale}
+        return Estimate(prior, own | {"base": parameters}, total + change, report)
+
+
+class _Shifting(Rule):
+    base: Distribution | None
+    loc: Array | Coefficients | None
+    scale: Array | Coefficients
+
+    def _at(self, covariates: Array) -> Shifted:
+        loc, scale = self.loc, self.scale
+        loc = loc._at(covariates) if isinstance(loc, Coefficients) else loc
+        scale = namespace().exp(scale._at(covariates)) if isinstance(scale, Coefficients) else scale
+        return Shifted._unchecked(self.base, loc, scale)
+
+    __call__ = _at
+
+    def _with_core(self, change: Callable[[Any], Any]) -> Rule:
+        return self._replace(base=self.base._with_core(change))  # type: ignore[union-attr]
+
+
+def _standardised(rule: _Shifting, frame: Conditional | None, data: Data, *, estimated: bool) -> Tree:
+    """The rule as used, the data about u, and what that takes from the log-likelihood."""
+    xp, (rule, frame, data) = namespace(), fetch((rule, frame, data))
+    weights = usable_weights(data._model(), data._rows())
+    if estimated:  # A normal prior may collapse where the base would not, and any unit serves then.
+        unit = xp.where(weights > 0, data.columns[1], xp.inf).min() if rule.loc is not None else 1.0
+        rule = rule._replace(scale=xp.where(rule.scale == 0, unit, rule.scale))
+    moved = rule._at(None) if frame is None else frame._replace(rule=rule)._given(data.covariates)
+    loc, scale = 0.0 if moved.loc is None else moved.loc, moved.scale
+    scale = xp.where(passes([Location.check("loc", loc), Positive.check("scale", scale)], "row"), scale, xp.nan)
+    first, second, *others = data.columns
+    if isinstance(data, PoissonData):
+        return rule, data._replace(columns=(first, second * scale)), xp.zeros(())
+
+    def divided(column: Array) -> Array:
+        """Missing and infinite values pass by, so that they do not reach the derivative."""
+        finite = xp.isfinite(column)
+        return xp.where(finite, xp.where(finite, column, 0.0) / scale, column)
+
+    second = second if isinstance(data, VarianceData) else divided(second)
+    change = -(weights * xp.log(scale)).sum()
+    return rule, data._replace(columns=(divided(first - loc), second, *others)), change
+
+
+def _combined(first: Report, second: Report) -> Report:
+    return second._replace(
+        converged=first.converged & second.converged,
+        status=first.converged * second.status + ~first.converged * first.status,
+        steps=first.steps + second.steps,
+    )

@@ -1,0 +1,145 @@
+"""The likelihood of a parametric family whose parameters vary from unit to unit."""
+
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .._numerics.pytree import Array, Tree
+from .._numerics.staging import namespace
+from .._numerics.units import Rows
+from ..dist import Distribution
+from ..dist.conditional import Coefficients, Conditional, Rule
+from ..posterior.update import log_marginal
+from ..solvers.objective import second_order
+from .linear import Design
+from .terms import ParametricTerms, Values, stacked
+
+
+class LinearRule(Rule):
+    family: Any  # without its values
+    values: Values  # as users read them
+
+    def __call__(self, covariates: Array) -> Distribution:
+        xp, inner = namespace(), {}
+        for name, value in self.values.items():
+            link = self.family._links[name]()
+            if isinstance(value, Coefficients):
+                inner[name] = link.from_natural(value._at(covariates))
+            else:
+                inner[name] = link.from_public(xp.asarray(value))
+        return self.family._prior(**inner)
+
+    def _shown(self) -> dict[str, Any]:
+        return {"family": type(self.family).__name__} | self.values
+
+
+class RegressionTerms(ParametricTerms):
+    """Each free parameter has a predictor: one coordinate, or a design times several.
+
+    Rows are the data's columns, the covariates or None, and fixed values that vary by unit.
+    """
+
+    generic = False
+    designs: dict[str, Design]
+    frame: Conditional | None  # the fitted prior, without its rule
+    varying: Values  # for `results`; passes take them from their rows
+
+    def sizes(self) -> dict[str, int]:
+        designs = self.designs
+        return {n: 1 + len(designs[n].columns) if n in designs else 1 for n in self.family._free()}
+
+    def parts(self, coordinates: Array) -> Values:
+        ends = itertools.pairwise([0, *itertools.accumulate(self.sizes().values())])
+        return {name: coordinates[a:b] for name, (a, b) in zip(self.sizes(), ends, strict=True)}
+
+    def nearest_boundary(self, coordinates: Array) -> Array:
+        xp = namespace()
+        own = [
+            xp.nan * part if name in self.designs else self.links[name].nearest_boundary(part)
+            for name, part in self.parts(coordinates).items()
+        ]
+        return xp.concatenate([xp.zeros(0), *own])
+
+    def coordinates(self, values: Values) -> Array:
+        xp, own = namespace(), []
+        shape = xp.broadcast_shapes(*(xp.shape(v) for v in values.values() if not isinstance(v, Coefficients)))
+        for name, size in self.sizes().items():
+            link, value, slopes = self.links[name], values[name], xp.zeros(size - 1)
+            if isinstance(value, Coefficients):
+                design = self.designs.get(name)
+                if design is None or design.columns != value.columns:
+                    raise ValueError(f"init: its {name} depends on other covariates than this fit's")
+                level = value.level + (design.centre - value.centre) @ value.slopes
+                first = (level - link.natural(0.0)) / link.stretch
+                slopes = xp.linalg.solve(design.whitening, value.slopes) / link.stretch
+            else:
+                first = (link.predictor if name in self.designs else link.coordinate)(xp.asarray(value))
+            own += [xp.broadcast_to(part, shape) for part in (first, *slopes)]
+        return stacked(own, shape)
+
+    def units(self, block: Rows) -> tuple[Tree, Array, Values, Values]:
+        """The screened columns and weights, each free parameter's design, and the fixed values."""
+        (columns, covariates, varying), weights = block
+        columns, weights = self.model._screened(Rows(columns, weights))
+        counted = weights > 0
+        if self.frame is not None:
+            covariates = jnp.where(counted[:, None], covariates, self.frame.centre)
+        ones = jnp.ones((len(weights), 1))
+        designs = {n: self.designs[n].matrix(covariates) if n in self.designs else ones for n in self.sizes()}
+        return columns, weights, designs, {n: jnp.where(counted, v, 0.5) for n, v in varying.items()}
+
+    def predictors(self, coordinates: Array, designs: Values, rows: int) -> Array:
+        own = [designs[name] @ part for name, part in self.parts(coordinates).items()]
+        return stacked(own, (rows,))
+
+    def unit_values(self, predictors: Array, varying: Values) -> Values:
+        given = self.family._given() | varying
+        inner = {name: self.links[name].from_public(value) for name, value in given.items()}
+        for name, predictor in zip(self.sizes(), predictors, strict=True):
+            link = self.links[name]
+            linear = name in self.designs
+            inner[name] = link.from_natural(link.natural(predictor)) if linear else link.inner(predictor)
+        return inner
+
+    def _log_marginal(self, predictors: Array, varying: Values, row: Tree) -> Array:
+        law = self.family._law(**self.unit_values(predictors, varying))
+        return log_marginal(law, self.model, *row)
+
+    def by_unit(self, coordinates: Array, block: Rows) -> tuple[Array, Array]:
+        columns, weights, designs, varying = self.units(block)
+        predictors = self.predictors(coordinates, designs, len(weights))
+        return weights, jax.vmap(self._log_marginal)(predictors, varying, columns)[None]
+
+    def hessian(self, coordinates: Array, block: Rows) -> Array:
+        """Autodiff in each unit's few predictors, then products with the designs."""
+        if not len(coordinates):
+            return jnp.zeros((1, 0, 0))
+        columns, weights, designs, varying = self.units(block)
+
+        def bends(predictors: Array, *unit: Tree) -> Array:
+            return second_order(lambda at: self._log_marginal(at, *unit), predictors)[2]
+
+        each = jax.vmap(bends, out_axes=2)(self.predictors(coordinates, designs, len(weights)), varying, columns)
+        each, matrices = jnp.where(weights > 0, each * weights, 0.0), list(designs.values())
+        return jnp.block([[(a.T * each[i, j]) @ b for j, b in enumerate(matrices)] for i, a in enumerate(matrices)])[None]
+
+    def precisions(self, coordinates: Array, block: Rows) -> tuple[Array, Array, Array]:
+        columns, weights, designs, varying = self.units(block)
+        predictors = self.predictors(coordinates, designs, len(weights))
+        scale = jax.vmap(self.unit_values)(predictors, varying)["scale"]
+        return weights, self.precision(columns[1], scale), designs["loc"]
+
+    def results(self, coordinates: Array) -> Tree:
+        values = self.family._given() | self.varying
+        for name, part in self.parts(coordinates).items():
+            link = self.links[name]
+            if (design := self.designs.get(name)) is None:
+                values[name] = link.to_public(link.inner(part[0]))
+            else:
+                slopes = link.stretch * design.whitening @ part[1:]
+                fields = design.names, design.columns, link.natural(part[0]), slopes, design.centre
+                values[name] = Coefficients._unchecked(*fields)
+        rule = LinearRule._unchecked(self.family._replace(**dict.fromkeys(values)), values)
+        return rule(None) if self.frame is None else self.frame._replace(rule=rule), values

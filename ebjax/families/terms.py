@@ -1,0 +1,97 @@
+"""The likelihood of a parametric family whose parameters are the same for every unit."""
+
+from typing import Any
+
+import jax.numpy as jnp
+
+from .._numerics.pytree import Array, Tree
+from .._numerics.staging import namespace
+from .._numerics.units import Rows
+from ..dist.law import Law
+from ..solvers.objective import Terms
+from .links import Link
+from .smooth import Marginal
+
+Values = dict[str, Tree]
+
+
+class ParametricTerms(Marginal):
+    family: Any
+    links: dict[str, Link]
+
+    def sizes(self) -> dict[str, int]:
+        """The number of coordinates of each free parameter."""
+        return dict.fromkeys(self.family._free(), 1)
+
+    def parts(self, coordinates: Array) -> Values:
+        return {name: coordinates[i : i + 1] for i, name in enumerate(self.family._free())}
+
+    def inner(self, coordinates: Array) -> Values:
+        given = self.family._given()
+        values = {name: self.links[name].from_public(value) for name, value in given.items()}
+        free = zip(self.family._free(), coordinates, strict=True)
+        return values | {name: self.links[name].inner(coordinate) for name, coordinate in free}
+
+    def law(self, coordinates: Array) -> Law:
+        return self.family._law(**self.inner(coordinates))
+
+    def coordinates(self, values: Values) -> Array:
+        """From parameters as users give them, along a new last axis."""
+        xp, free = namespace(), self.family._free()
+        shape = xp.broadcast_shapes(*map(xp.shape, values.values()))
+        own = [self.links[name].coordinate(xp.asarray(values[name])) for name in free]
+        return stacked([xp.broadcast_to(coordinate, shape) for coordinate in own], shape)
+
+    def nearest_boundary(self, coordinates: Array) -> Array:
+        free = zip(self.family._free(), coordinates, strict=True)
+        return stacked([self.links[name].nearest_boundary(at) for name, at in free])
+
+    def precision(self, se: Array, scale: Array) -> Array:
+        unit = self.links["scale"].unit
+        return 1 / ((se / unit) ** 2 + (scale / unit) ** 2)
+
+    def precisions(self, coordinates: Array, block: Rows) -> tuple[Array, Array, Array]:
+        """For a normal prior and data: weights, relative precisions, and the design of `loc`."""
+        (_, se), weights = self.model._screened(block)
+        return weights, self.precision(se, self.inner(coordinates)["scale"]), jnp.ones((len(se), 1))
+
+    def results(self, coordinates: Array) -> Tree:
+        inner = self.inner(coordinates)
+        values = {name: self.links[name].to_public(inner[name]) for name in self.family._free()}
+        return self.family._prior(**inner), values | self.family._given()
+
+
+class Restricted(Terms):
+    """A normal prior's log-likelihood with the coefficients of `loc` integrated out."""
+
+    finished = True
+    inner: ParametricTerms
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return 1 + self.inner.sizes()["loc"] ** 2
+
+    def by_unit(self, coordinates: Array, block: Rows) -> tuple[Array, Array]:
+        return self.inner.by_unit(coordinates, block)
+
+    def sums(self, coordinates: Array, block: Rows) -> Array:
+        weights, precision, design = self.inner.precisions(coordinates, block)
+        information = (design.T * (weights * precision)) @ design
+        return jnp.append(self.inner.sums(coordinates, block), information)
+
+    def finish(self, coordinates: Array, sums: Array) -> Array:
+        size = self.inner.sizes()["loc"]
+        if size == 1:
+            return sums[0] - jnp.log(sums[1]) / 2
+        return sums[0] - jnp.log(jnp.diagonal(jnp.linalg.cholesky(sums[1:].reshape(size, size)))).sum()
+
+    def nearest_boundary(self, coordinates: Array) -> Array:
+        return self.inner.nearest_boundary(coordinates)
+
+    def results(self, coordinates: Array) -> Tree:
+        return self.inner.results(coordinates)
+
+
+def stacked(arrays: list[Array], shape: tuple[int, ...] = ()) -> Array:
+    xp = namespace()
+    return xp.stack(arrays, axis=-1) if arrays else xp.zeros((*shape, 0))
