@@ -83,7 +83,7 @@ def assert_certified(fit, model, columns, counts=1.0, tol=1e-8):
 
 
 def _spiked(x, se, loc, pi0, log_slab):
-    if not 0 <= pi0 <= 1:
+    if not np.all((pi0 >= 0) & (pi0 <= 1)):
         return np.full(len(x), -1e10)
     with np.errstate(divide="ignore"):
         return np.logaddexp(np.log(pi0) + stats.norm.logpdf(x, loc, se), np.log1p(-pi0) + log_slab)

@@ -109,7 +109,7 @@ def test_ignored_rows_have_no_gradient(last, se, weight):
 
     by_x, by_se = jax.grad(scale, (0, 1))(np.r_[X, last], np.r_[np.ones(5), se])
     assert_allclose(by_x, np.r_[(X - 0.4) / 9, 0], atol=1e-6)
-    assert_allclose(by_se, np.r_[np.full(5, -1 / 9), 0], atol=0.2)
+    assert_allclose([by_se[:5].sum(), by_se[5]], [-1 / 1.8, 0], atol=1e-6)
 
 
 def test_mixture_weights():

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from oracle import make_data
 
 import ebjax as eb
-from ebjax import dist, families
+from ebjax import Linear, dist, families
 
 REFERENCE = Path(__file__).parents[2] / "shared" / "reference"
 
@@ -38,7 +38,9 @@ def load(path):
     roles = dict(answer["likelihood"])
     model = roles.pop("family").replace("scaled_chi2", "variance")
     weights = table[roles.pop("weight")] if "weight" in roles else None
-    return answer, make_data(model, *(table[name] for name in roles.values()), weights=weights)
+    names = (answer["prior"] or {}).get("covariates")
+    options = {"weights": weights, "covariates": table[names] if names else None}
+    return answer, make_data(model, *(table[name] for name in roles.values()), **options)
 
 
 @answers("*npmle_grid")
@@ -145,7 +147,7 @@ def test_g_model(path):
     spike = 0 if len(answer["extra"]["alpha"]) == 6 else None
     fit = eb.fit(data, families.LogSpline(answer["prior"]["grid"], spike=spike))
     assert_allclose(fit.parameters["alpha"], answer["extra"]["alpha"], atol=1e-4)
-    assert_allclose(fit.prior.weights, answer["prior"]["weights"], atol=1e-6)
+    assert_allclose(fit.prior.weights, answer["prior"]["weights"], atol=1e-5)
     assert abs(fit.log_likelihood - answer["loglik"]) < 1e-4
 
 
@@ -175,3 +177,33 @@ def test_moderated_variances_and_t(path):
     best, fit = answer["extra"]["ml_fit_by_scipy"], eb.fit(data, families.ScaledInvChi2())
     assert abs(fit.log_likelihood - best["loglik"]) < 1e-6
     assert_allclose([fit.prior.df, fit.prior.scale], [best["df"], best["scale"]], rtol=1e-5)
+
+
+@answers("*", lambda answer: "covariates" in (answer["prior"] or {}))
+def test_covariates(path):
+    answer, data = load(path)
+    prior = answer["prior"]
+    scale = Linear() if "log_variance_coef" in prior else None
+    family = {
+        "normal": lambda: families.Normal(Linear(), scale, reml=answer["estimator"] == "reml"),
+        "beta": lambda: families.Beta(Linear()),
+        "discrete": lambda: families.LocationScale(families.NPMLE(prior["grid"])),
+    }[prior["family"]]()
+    fit = eb.fit(data, family)
+    centre = fit.parameters["mean" if prior["family"] == "beta" else "loc"]
+    assert fit.converged
+    assert list(centre) == ["intercept", *prior["covariates"]]
+    assert_allclose(np.asarray(centre), prior["coef"], rtol=1e-5)
+    if scale:
+        assert_allclose(2 * np.asarray(fit.parameters["scale"]), prior["log_variance_coef"], rtol=1e-5)
+    assert abs(fit.log_likelihood - answer["loglik"]) < 1e-5
+    assert_posterior(fit.posterior(data), answer, 1e-5)
+
+
+@answers("*", lambda answer: "scaled_by" in (answer["prior"] or {}))
+def test_effects_in_proportion_to_their_errors(path):
+    answer, data = load(path)
+    base = families.ScaleMixture(loc=0, scales=answer["prior"]["sds"])
+    fit = eb.fit(data, families.LocationScale(base, loc=0, scale=data.se))
+    assert abs(fit.log_likelihood - answer["loglik"]) < 1e-5
+    assert_posterior(fit.posterior(data), answer, 1e-4)

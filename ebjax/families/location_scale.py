@@ -102,7 +102,7 @@ def _standardised(rule: _Shifting, frame: Conditional | None, data: Data, *, est
         unit = xp.where(weights > 0, data.columns[1], xp.inf).min() if rule.loc is not None else 1.0
         rule = rule._replace(scale=xp.where(rule.scale == 0, unit, rule.scale))
     moved = rule._at(None) if frame is None else frame._replace(rule=rule)._given(data.covariates)
-    loc, scale = 0.0 if moved.loc is None else moved.loc, moved.scale
+    loc, scale = xp.zeros(()) if moved.loc is None else moved.loc, moved.scale
     scale = xp.where(passes([Location.check("loc", loc), Positive.check("scale", scale)], "row"), scale, xp.nan)
     first, second, *others = data.columns
     if isinstance(data, PoissonData):

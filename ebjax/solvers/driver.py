@@ -9,7 +9,7 @@ from .._numerics.arrays import Check, raise_first
 from .._numerics.pytree import Array, Tree
 from .._numerics.staging import branch, is_eager, namespace
 from .._numerics.units import Rows, map_units
-from .mixture import Compress, MixtureSolver, Problem
+from .mixture import Compress, MixtureSolver, Problem, Start
 from .status import Status
 
 _UNIFORM_SHARE = 1e-3
@@ -25,12 +25,12 @@ class Outcome(NamedTuple):
     lowest: Array  # the smallest log marginal likelihood of a unit
 
 
-def _start(init: Array | None, width: int) -> tuple[Array, Array]:
-    """Positive weights, since EM never revives a zero; and whether `init` is valid."""
+def _start(init: Array | None, width: int) -> tuple[Start, Array]:
+    """With positive weights, since EM never revives a zero; and whether `init` is valid."""
     xp = namespace()
     uniform = xp.full(width, 1 / width)
     if init is None:
-        return uniform, xp.asarray(True)
+        return Start(uniform), xp.asarray(True)
     if init.shape != (width,):
         raise ValueError(f"init has shape {init.shape}; it needs ({width},), one weight an atom")
     bad = ~xp.isfinite(init) | (init < 0)
@@ -39,7 +39,7 @@ def _start(init: Array | None, width: int) -> tuple[Array, Array]:
         if not init.any():
             raise ValueError("init has no positive weight")
     start = (1 - _UNIFORM_SHARE) * init / init.sum() + _UNIFORM_SHARE * uniform
-    return start, ~bad.any() & init.any()
+    return Start(start, init / init.sum()), ~bad.any() & init.any()
 
 
 def failure(status: Status, width: int) -> Outcome:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from .._numerics import progress
 from .._numerics.pytree import Array
 from .._numerics.staging import namespace, while_loop
-from .mixture import Compress, MixtureSolver, Problem, Solution, evaluate, unevaluated
+from .mixture import Compress, MixtureSolver, Problem, Solution, Start, evaluate, unevaluated
 
 # Densities above exp(-200) stay far from underflow whatever weights a solver tries.
 _SAFE_LOG_DENSITY = -200.0
@@ -22,8 +22,8 @@ class EM(MixtureSolver):
 
     max_steps: int = 10_000
 
-    def _solve(self, problem: Problem, compress: Compress, start: Array, tol: Array) -> Solution:
-        return iterate_em(problem, start, tol, self.max_steps)[1]
+    def _solve(self, problem: Problem, compress: Compress, start: Start, tol: Array) -> Solution:
+        return iterate_em(problem, start.weights, tol, self.max_steps)[1]
 
 
 def iterate_em(

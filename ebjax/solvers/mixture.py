@@ -80,6 +80,11 @@ class Evaluation(NamedTuple):
         return self._replace(density=None, shift=None)
 
 
+class Start(NamedTuple):
+    weights: Array  # all positive
+    earlier: Array | None = None  # weights from `init`, with their zeros
+
+
 class Solution(NamedTuple):
     weights: Array
     evaluation: Evaluation  # on all the data
@@ -87,8 +92,8 @@ class Solution(NamedTuple):
 
 
 class MixtureSolver(Solver):
-    def _solve(self, problem: Problem, compress: Compress, start: Array, tol: Array) -> Solution:
-        """Improve the positive weights `start` until the gap for each unit is at most `tol`."""
+    def _solve(self, problem: Problem, compress: Compress, start: Start, tol: Array) -> Solution:
+        """Improve `start` until the gap for each unit is at most `tol`."""
         raise NotImplementedError
 
 

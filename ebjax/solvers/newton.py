@@ -10,12 +10,13 @@ from .._numerics.pytree import Array
 from .._numerics.staging import branch, is_eager, namespace, while_loop
 from .._numerics.units import MANY_ROWS, Rows, pad_like
 from .em import iterate_em
-from .mixture import Compress, MixtureSolver, Problem, Solution, evaluate, tabulated, unevaluated
+from .mixture import Compress, MixtureSolver, Problem, Solution, Start, evaluate, tabulated, unevaluated
 from .working_set import Background, Iterate, ascend, begin
 
 # Problems this small are solved as they are. A penalty adds one row.
 _MAX_DIRECT_ROWS, _MAX_SMALL_ELEMENTS = 4096 + 1, 2**21
 _EM_STEPS = 5
+_SPARSE_COLUMNS, _WARM_GAP = 64, 1.0
 # Keeps the dense start measurably short of optimal, so that Newton steps replace it by exact zeros.
 _EM_FLOOR = 1e-12
 # The share of `tol` that Newton steps aim for. On all the data they converge quadratically, so
@@ -39,7 +40,7 @@ class Newton(MixtureSolver):
 
     max_steps: int = 500
 
-    def _solve(self, problem: Problem, compress: Compress, start: Array, tol: Array) -> Solution:
+    def _solve(self, problem: Problem, compress: Compress, start: Start, tol: Array) -> Solution:
         xp = namespace()
         no_steps = xp.zeros((), int)
         size, costly = problem.rows.size, problem.costly
@@ -50,24 +51,34 @@ class Newton(MixtureSolver):
         rows = compress(problem.rows, 1.0)
         first = self._solve_corrected(problem, *self._approach(problem, rows, compress, start), tol)
         # Where the cells overflowed or stand in poorly for the data, all of it takes their place.
-        restart = 0.999 * first.weights + 0.001 * start
+        restart = 0.999 * first.weights + 0.001 * start.weights
         evaluated = xp.isfinite(first.evaluation.gap)
-        restart = xp.where(evaluated, restart, start)
+        again = Start(xp.where(evaluated, restart, start.weights))
         return branch(
             (first.evaluation.gap <= tol) | (evaluated & (first.steps >= self.max_steps)),
             lambda: first,
-            lambda: self._solve_directly(problem, restart, first.steps, tol),
+            lambda: self._solve_directly(problem, again, first.steps, tol),
         )
 
     def _warm_up(
-        self, problem: Problem, start: Array, steps: Array
+        self, problem: Problem, start: Start, steps: Array
     ) -> tuple[Problem, Background, Iterate]:
         xp = namespace()
-        em_steps = xp.minimum(_EM_STEPS, self.max_steps - steps)
+        em_steps, earlier = xp.minimum(_EM_STEPS, self.max_steps - steps), start.earlier
+        if earlier is not None:
+            sparse = (earlier > 0).sum() <= max(problem.width // 2, _SPARSE_COLUMNS)
+            em_steps *= ~sparse
         problem, (weights, evaluation, taken) = iterate_em(
-            problem, start, 0.0, em_steps, floor=_EM_FLOOR, by_row=True
+            problem, start.weights, 0.0, em_steps, floor=_EM_FLOOR, by_row=True
         )
-        return problem, *begin(weights, evaluation, steps + taken)
+        background, state = begin(weights, evaluation, steps + taken)
+        if earlier is None:
+            return problem, background, state
+        # An earlier support that still explains every row is where Newton steps resume.
+        at, coordinates = evaluate(problem, earlier, by_row=True), xp.append(earlier, 0.0)
+        resumed = state._replace(coordinates=coordinates, favoured=coordinates > 0, evaluation=at)
+        usable = sparse & xp.isfinite(at.value) & (at.gap < _WARM_GAP)
+        return problem, background, branch(usable, lambda: resumed, lambda: state)
 
     def _ascend(
         self, problem: Problem, background: Background, state: Iterate, tilt: Array, tol: Array
@@ -84,13 +95,13 @@ class Newton(MixtureSolver):
         )
         return state._replace(coordinates=state.coordinates / total, evaluation=at)
 
-    def _solve_directly(self, problem: Problem, start: Array, steps: Array, tol: Array) -> Solution:
+    def _solve_directly(self, problem: Problem, start: Start, steps: Array, tol: Array) -> Solution:
         problem, background, state = self._warm_up(problem, start, steps)
         state = self._ascend(problem, background, state, 0.0, _DIRECT_SHARE * tol)
         return Solution(state.weights(background), state.evaluation.without_rows(), state.steps)
 
     def _approach(
-        self, problem: Problem, rows: Rows, compress: Compress, start: Array
+        self, problem: Problem, rows: Rows, compress: Compress, start: Start
     ) -> tuple[Problem, Background, Iterate]:
         """A start on the compressed `rows`. Eagerly, the first steps run on still fewer."""
 
@@ -100,7 +111,7 @@ class Newton(MixtureSolver):
             return tabulated(padded, rows.size) if small and problem.costly else padded
 
         no_steps = namespace().zeros((), int)
-        if not is_eager() or rows.size <= _COARSEN_ABOVE:
+        if not is_eager() or rows.size <= _COARSEN_ABOVE or start.earlier is not None:
             return self._warm_up(on(rows), start, no_steps)
         coarse, background, state = self._warm_up(on(compress(rows, _COARSENESS)), start, no_steps)
         state = self._ascend(coarse, background, state, 0.0, _COARSE_TOL)
