@@ -152,7 +152,7 @@ def test_a_custom_likelihood_may_close_over_a_tracer(x64):
     assert_allclose(jax.jit(jax.grad(mean))(1.0), -2 / np.cosh(1) ** 2, rtol=1e-6)
 
 
-def test_a_fit_refuses_derivatives_and_accepts_stopped_ones():
+def test_a_stopped_fit_is_held_constant():
     def loss(x):
         fit = eb.fit(eb.NormalData(jax.lax.stop_gradient(x)), NPMLE([-2.0, 0.0, 4.0]))
         return fit.posterior(eb.NormalData(x)).mean().sum()

@@ -43,6 +43,7 @@ class _Sizes(NamedTuple):
 _LANES = min(os.cpu_count() or 1, 4)
 _CPU = _Sizes(2**19, (2**8, 2**10, 2**12, 2**14))
 _CACHED_ELEMENTS, _CACHED_ROWS, _NARROW_ROWS = 2**15, 16, 2**12
+_TRACED_ELEMENTS = 2**15
 # From this many rows, a pass repays compiling a shape of its own.
 MANY_ROWS = 2**18
 _ACCELERATOR = _Sizes(2**28, (2**12, 2**14, 2**16, 2**20, 2**23))
@@ -116,6 +117,18 @@ def _scan_blocks(
     )
 
 
+@dataclass(frozen=True)
+class _InParts:
+    """`step` on parts of a block that stay in cache, in a backward pass too."""
+
+    step: Step
+    size: int
+
+    def __call__(self, shared: Tree, carry: Tree, block: Rows) -> tuple[Tree, Tree]:
+        step = jax.checkpoint(self.step, prevent_cse=False)
+        return _scan_blocks(shared, carry, block, step=step, block=self.size, traced=False)
+
+
 def _skipping_weightless(visit: Callable[..., Tree]) -> Callable[..., Tree]:
     """Traced buffers have room for the worst case, and most of their blocks stay empty."""
     run = jax.jit(visit)  # Traced once for both its shapes and its call.
@@ -164,9 +177,10 @@ def fold_units(
     `plain` step has only short formulas.
     """
     if not (is_eager() and _all_numpy(rows)):
-        carry, values = _scan(
-            shared, carry, rows, step=step, block=_largest_block(width), traced=True
-        )
+        block = _largest_block(width)
+        if in_cache and _sizes() is _CPU and rows.size > block:
+            step = _InParts(step, min(_NARROW_ROWS, max(_CACHED_ROWS, _TRACED_ELEMENTS // width)))
+        carry, values = _scan(shared, carry, rows, step=step, block=block, traced=True)
         carry = fetch(carry)
         progress.advance(rows.size)
         return carry, values if keep else None

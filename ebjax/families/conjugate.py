@@ -45,7 +45,7 @@ class _Relative(Parametric):
         centre, size = self._pooled(guide)
         spreads = guide.spreads(centre, RUNGS)
         concentration = self._links[self._spread]().to_public(spreads / size)
-        centres = self._inside(guide.centres(spreads), guide)
+        centres = self._inside(guide._replace(normal=False).centres(spreads), guide)
         return {self._centre: centres, self._spread: concentration[:, None]}
 
     def _prior(self, **inner: Any) -> dist.Distribution:

@@ -9,11 +9,12 @@ from .._numerics.pytree import Array, Tree
 from .._numerics.staging import branch, fetch, is_eager, namespace
 from .._numerics.units import Rows, map_units, pad
 from ..data.base import Data, ScaledData
+from ..data.normal import NormalData
 from ..data.peak import likelihood_peak
 from ..solvers import compression
 from .survey import Survey, locate
 
-RUNGS = 32
+RUNGS = 24
 _SIZES = 256, 1024, 4096
 # A few parameters need far less detail than the weights of a grid do.
 _COARSENESS = 3.0
@@ -26,6 +27,7 @@ class Pilot(NamedTuple):
     errors: Array
     shares: Array
     bounded: bool  # whether the model keeps estimates within its own domain
+    normal: bool  # whether the estimates are normal, with these errors
 
     def centre(self, spread: Array = 0.0) -> Array:
         """The best linear estimate of the prior's mean, for each value of its sd."""
@@ -37,8 +39,10 @@ class Pilot(NamedTuple):
         return origin + precisions @ (self.estimates - origin) / precisions.sum(axis=-1)
 
     def centres(self, spreads: Array) -> Array:
-        """For each spread, the `centre` and then the median, which outliers do not move."""
+        """For each spread, the `centre`; and unless that is the best, the median too."""
         xp = namespace()
+        if self.normal:
+            return self.centre(spreads)[:, None]
         return xp.stack(xp.broadcast_arrays(self.centre(spreads), self.quantiles(0.5)), axis=1)
 
     def quantiles(self, levels: Array) -> Array:
@@ -138,7 +142,7 @@ def pilot(model: Data, rows: Rows, support: tuple[Array, Array]) -> Pilot:
         xp.where(usable, estimates, 0.0),
         xp.where(usable, errors, 1e300),
         shares / shares.sum(),
-        model._domain[0] > -xp.inf,
+        model._domain[0] > -xp.inf, isinstance(model, NormalData),
     )
     if not isinstance(model, ScaledData):
         return found

@@ -16,10 +16,23 @@ from .parametric import Parametric
 from .pilot import Pilot
 from .terms import Values
 
-_SCALE_RUNGS = 20
-_SLAB_SHARES = 1.0, 0.6, 0.25, 0.06, 0.008, 0.0003
+_SCALE_RUNGS = 16
+_SLAB_SHARES = 0.85, 0.3
 # A spike can sit on any crowd of units, or on one precise unit.
 _CROWDS, _PRECISE_UNITS = 48, 16
+
+
+def _excess_sd(guide: Pilot, loc: Array, spread: Array) -> Array:
+    """The sd about `loc` beyond the noise, weighing units as a prior of this `spread` would.
+
+    It is at least its own standard error, since a fit can find signal as faint as that.
+    """
+    xp = namespace()
+    signal = 1 / (1 + (guide.errors / spread) ** 2)
+    weights = guide.shares * signal
+    excess = (weights * (signal * ((guide.estimates - loc) / spread) ** 2 + signal - 1)) @ xp.ones(len(guide.shares))
+    least = (guide.noise / spread) ** 2 * xp.where(guide.shares > 0, guide.shares, 1.0).min() ** 0.5
+    return spread * xp.sqrt(xp.maximum((excess / ((signal * signal) @ guide.shares))[:, None], least))
 
 
 class _SpikeAndSlab(Parametric):
@@ -55,41 +68,37 @@ class _SpikeAndSlab(Parametric):
 
     def _candidates(self, guide: Pilot) -> Values:
         """The model without a slab, a ladder of scales, and if `loc` is free, places for the spike."""
-        xp = namespace()
-        shares = xp.asarray(_SLAB_SHARES) if self.pi0 is None else 1 - self.pi0[None]
-        spreads = guide.spreads(guide.centre() if self.loc is None else self.loc, _SCALE_RUNGS)
-        first = xp.arange(_SCALE_RUNGS)[:, None] == 0
-        # Without a slab its scale is free, and one near the noise lets a faint slab show.
-        scale = xp.where(
-            first & (self.pi0 is None), guide.noise, spreads[:, None] / self._slab_size
-        )
-        mean, median = guide.centres(spreads).T[:, :, None]
-        share = xp.where(first, 0.0, shares)
-        loc = xp.where(first | (shares > 0.5), mean - self._slab_mean * share * scale, median)
+        xp, centre = namespace(), guide.centre() if self.loc is None else self.loc
+        spreads, first = guide.spreads(centre, _SCALE_RUNGS)[:, None], xp.arange(_SCALE_RUNGS)[:, None] == 0
+        if self.pi0 is None:
+            # Without a slab its scale is free, and one near the noise lets a faint slab show.
+            spreads = xp.where(first, guide.noise, spreads)
+            matching = xp.minimum((_excess_sd(guide, centre, spreads) / spreads) ** 2, 1.0)
+            share = xp.where(first, 0.0, matching * xp.asarray([1.0, 0.2]))
+        else:
+            share = 1 - self.pi0
+        scale, loc = spreads / self._slab_size, centre
+        if self.loc is None:
+            loc = guide._replace(normal=False).centres(xp.where(first, 0.0, spreads)[:, 0])
+            loc -= self._slab_mean * share * scale * xp.asarray([1.0, 0.0])
         ladder = xp.broadcast_arrays(loc, share, scale)
         if self.loc is None:
-            places = xp.broadcast_arrays(*self._places(guide, shares))
+            places = xp.broadcast_arrays(*self._places(guide))
             ladder = [xp.concatenate(pair) for pair in zip(ladder, places, strict=True)]
         return {"loc": ladder[0], "pi0": 1 - ladder[1], "scale": ladder[2]}
 
-    def _places(self, guide: Pilot, shares: Array) -> tuple[Array, Array, Array]:
+    def _places(self, guide: Pilot) -> tuple[Array, Array, Array]:
         """Each with the scale that explains the rest of the data's spread about it."""
         xp = namespace()
         crowds = guide.quantiles(xp.linspace(1e-9, 1, _CROWDS))
         precise = xp.argsort(guide.errors)[:_PRECISE_UNITS]
         precise = xp.where(guide.shares[precise] > 0, guide.estimates[precise], crowds[0])
         loc = xp.sort(xp.concatenate([crowds, precise]))[:, None]
-        unit = guide.reach(guide.centre())
-        squares, noise = ((guide.estimates - loc) / unit) ** 2, (guide.errors / unit) ** 2
-        variance = xp.ones_like(loc)
+        spread = guide.reach(guide.centre()) * xp.ones_like(loc)
         for _ in range(3):
-            weights = guide.shares * (variance / (variance + noise)) ** 2
-            excess = (weights * (squares - xp.minimum(noise, 1e100))).sum(axis=1) / weights.sum(
-                axis=1
-            )
-            variance = xp.maximum(excess, (guide.noise / unit) ** 2 / 25)[:, None]
-        shares = xp.minimum(shares, 0.95)
-        return loc, shares, unit * xp.sqrt(variance / xp.maximum(shares, 1e-4)) / self._slab_size
+            spread = _excess_sd(guide, loc, spread)
+        shares = xp.asarray(_SLAB_SHARES) if self.pi0 is None else xp.full(2, 1 - self.pi0)
+        return loc, shares, spread / xp.sqrt(xp.maximum(shares, 1e-4)) / self._slab_size
 
     def _settled(self, coordinates: Values, flat: Values) -> tuple[Values, Values]:
         """A slab of scale 0 is the spike again."""

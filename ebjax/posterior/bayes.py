@@ -73,7 +73,7 @@ def _on_support(whole: Distribution, units: int, run: Callable[[Distribution], T
         return run(whole)
     # Weights that a fit left at 0 stay there as its inputs move.
     needed = _atoms_that_matter(jax.lax.stop_gradient(prior.weights) if fitted else prior.weights)
-    return with_capacity(needed, 96 if discrete else 16, len(prior.weights), trimmed)
+    return with_capacity(needed, 64 if discrete else 12 if len(prior.weights) <= 32 else 20, len(prior.weights), trimmed)
 
 
 def _unsuitable_atoms(prior: Discrete, model: Data) -> Check:

@@ -3,6 +3,8 @@
 import functools
 from typing import Any
 
+import jax.numpy as jnp
+
 from .._numerics import progress as progress_bar
 from .._numerics.arrays import Check, as_array, passes
 from .._numerics.implicit import solve_implicitly
@@ -13,7 +15,7 @@ from . import driver
 from .base import announce, checked_solver, checked_tol
 from .compression import by_members
 from .em import EM
-from .mixture import Lookup, MixtureSolver, Problem
+from .mixture import MixtureSolver, Problem
 from .newton import Newton
 from .objective import Objective
 from .sensitivity import Solved, tangents_of
@@ -34,12 +36,18 @@ class MixtureFit(Record):
         return self.weights.__array__(dtype, copy=copy)
 
 
+class _Lookup(Record):
+    def __call__(self, index: Array, block: Rows) -> tuple[Array, Array]:
+        counts = block.weights
+        return counts, jnp.where(counts[:, None] > 0, block.columns[:, index], 0.0)
+
+
 class _Columns(Layout):
     _static = ("width",)
     width: int
 
-    def at(self, place: Array) -> tuple[Lookup, Array, int]:
-        return Lookup(), namespace().arange(self.width), 0
+    def at(self, place: Array) -> tuple[_Lookup, Array, int]:
+        return _Lookup(), namespace().arange(self.width), 0
 
     def results(self, place: Array, weights: Array) -> Array:
         return weights
@@ -53,7 +61,7 @@ def _solve(matrix: Array, weights: Array, init: Array, tol: Array, *, solver: Mi
     if is_eager() and not valid:
         raise ValueError("weights: no row has a positive weight")
     rows = resident(Rows(matrix, weights))
-    problem = Problem(Lookup(), xp.arange(matrix.shape[1]), rows, weights.sum(), True)
+    problem = Problem(_Lookup(), xp.arange(matrix.shape[1]), rows, weights.sum(), True)
     compress = functools.partial(by_members, problem)
     outcome = driver.solve(problem, compress, solver, *fetch((init, tol)), valid=valid, argument="log_likelihoods")
     coordinates, optimum = weight_optimum(outcome.weights, outcome.converged)

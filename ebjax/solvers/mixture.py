@@ -6,27 +6,27 @@ max ℓ − ℓ(w) <= log max_j ∂ℓ/∂w_j. That bound, times N, is the gap.
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from .._numerics.pytree import Array, Record, Tree
+from .._numerics.pytree import Array, Tree
 from .._numerics.special import exp, shifted_exp
 from .._numerics.staging import fetch, is_traced, namespace
 from .._numerics.units import Rows, fold_units, map_units
 from .base import Solver
 
 # likelihood(components, block) -> (row weights, log-likelihoods of shape (rows, components))
-# It is a pytree, and gives finite values for weightless rows. If it has `costly = True`, a small
-# problem computes it once.
+# It is a pytree, and gives finite values for weightless rows. It has `costly = True` if its
+# formula is long.
 Likelihood = Callable[[Tree, Rows], tuple[Array, Array]]
 # compress(rows, coarseness) -> fewer rows with about the same ℓ. They are weightless if it fails.
 Compress = Callable[[Rows, float], Rows]
 
 
 class Problem(NamedTuple):
-    likelihood: Likelihood
+    likelihood: Any  # a `Likelihood` or a `Table`
     components: Tree  # arrays of leading size M
     rows: Rows
     total_weight: Array
@@ -42,25 +42,30 @@ class Problem(NamedTuple):
         return getattr(self.likelihood, "costly", False)
 
 
-class Lookup(Record):
-    """The likelihood of rows that are their own log-likelihoods. Components are column numbers."""
+class Table(NamedTuple):
+    """In place of the likelihood of a small problem: its values, each row over exp(shift).
 
-    def __call__(self, index: Array, block: Rows) -> tuple[Array, Array]:
-        counts = block.weights
-        return counts, jnp.where(counts[:, None] > 0, block.columns[:, index], 0.0)
+    Eagerly it stays on the host, so that steps on it neither compile nor wait for a device.
+    """
+
+    matrix: Array
+    shift: Array
 
 
-def _table_rows(shared: Tree, block: Rows) -> Rows:
+def _table_rows(shared: Tree, block: Rows) -> tuple[Table, Array]:
     counts, log_matrix = shared[0](shared[1], block)
-    return Rows(log_matrix, counts)
+    log_matrix = jnp.where(counts[:, None] > 0, log_matrix, 0.0)
+    shift = log_matrix.max(axis=1)
+    # Products of smaller numbers would be subnormal, which are slow on the host.
+    matrix = shifted_exp(log_matrix, shift[:, None])
+    return Table(jnp.where(matrix < 1e-140, 0.0, matrix), shift), counts
 
 
 def tabulated(problem: Problem, size: int) -> Problem:
     """The same problem with its likelihoods stored. Rows after the first `size` are padding."""
-    rows = fetch(map_units(_table_rows, problem[:2], problem.rows, problem.width))
-    rows = jax.tree.map(lambda array: array[:size], rows)
-    index = namespace().arange(problem.width)
-    return problem._replace(likelihood=Lookup(), components=index, rows=rows)
+    found = map_units(_table_rows, problem[:2], problem.rows, problem.width, plain=not problem.costly)
+    table, counts = jax.tree.map(lambda array: array[:size], fetch(found))
+    return problem._replace(likelihood=table, rows=Rows((), counts))
 
 
 class Evaluation(NamedTuple):
@@ -142,6 +147,12 @@ _KNOWN_SHIFT = {known: functools.partial(_accumulate, shifted=known) for known i
 def evaluate(problem: Problem, weights: Array, *, by_row: bool = False) -> Evaluation:
     """One pass over the problem's rows."""
     xp = namespace()
+    if isinstance(table := problem.likelihood, Table):
+        shares, present = problem.rows.weights / problem.total_weight, problem.rows.weights > 0
+        density = xp.where(present, table.matrix @ weights, 1.0)
+        logs = xp.log(density) + table.shift
+        totals = shares @ logs, (shares / density) @ table.matrix, xp.where(present, logs, xp.inf).min()
+        return Evaluation(*totals, *((density * present, table.shift) if by_row else (None, None)))
     total_weight, needs_shift = xp.asarray(problem.total_weight), xp.asarray(problem.needs_shift)
     totals, rows = fold_units(
         _accumulate if is_traced(problem.needs_shift) else _KNOWN_SHIFT[bool(problem.needs_shift)],

@@ -43,11 +43,10 @@ class Newton(MixtureSolver):
     def _solve(self, problem: Problem, compress: Compress, start: Start, tol: Array) -> Solution:
         xp = namespace()
         no_steps = xp.zeros((), int)
-        size, costly = problem.rows.size, problem.costly
+        size = problem.rows.size
         small = size <= _MAX_DIRECT_ROWS and size * problem.width <= _MAX_SMALL_ELEMENTS
         if small or size <= 256:
-            problem = tabulated(problem, size) if costly else problem
-            return self._solve_directly(problem, start, no_steps, tol)
+            return self._solve_directly(tabulated(problem, size), start, no_steps, tol)
         rows = compress(problem.rows, 1.0)
         first = self._solve_corrected(problem, *self._approach(problem, rows, compress, start), tol)
         # Where the cells overflowed or stand in poorly for the data, all of it takes their place.
@@ -108,7 +107,7 @@ class Newton(MixtureSolver):
         def on(rows: Rows) -> Problem:
             padded = problem._replace(rows=pad_like(rows, problem.rows, problem.width))
             small = rows.size * problem.width <= _MAX_SMALL_ELEMENTS
-            return tabulated(padded, rows.size) if small and problem.costly else padded
+            return tabulated(padded, rows.size) if small else padded
 
         no_steps = namespace().zeros((), int)
         if not is_eager() or rows.size <= _COARSEN_ABOVE or start.earlier is not None:

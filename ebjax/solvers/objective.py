@@ -134,7 +134,7 @@ class Objective(NamedTuple):
     def _fold(self, step: Callable[..., Tree], at: Array, zero: Tree, copies: int) -> Tree:
         width = self.terms.width * copies
         return fold_units(
-            step, (self.terms, at), zero, self.rows, merge=_add, width=width, keep=False
+            step, (self.terms, at), zero, self.rows, merge=_add, width=width, keep=False, in_cache=self.terms.width > 1
         )[0]
 
     def value(self, coordinates: Array) -> Array:
@@ -142,12 +142,23 @@ class Objective(NamedTuple):
         sums = self._fold(_add_sums, coordinates, jnp.zeros(self.terms.count), 1)
         return self.terms.finish(coordinates, sums) / self.total_weight
 
-    def slopes(self, coordinates: Array) -> tuple[Array, Array, Array]:
-        """The `log_likelihood`, `gradient` and `score` of an expansion. For tracing."""
-        zero = jnp.zeros(self.terms.count), jnp.zeros((self.terms.count, len(coordinates)))
-        sums, slopes = self._fold(_add_slopes, coordinates, zero, 1)
-        direct, by_sums = jax.grad(self.terms.finish, (0, 1))(coordinates, sums)
-        return sums[0], (direct + by_sums @ slopes) / self.total_weight, slopes[0]
+    def sums(self, coordinates: Array, order: int) -> Tree:
+        """The terms' sums and their derivatives up to `order`, which is 1 or 2."""
+        xp, size = namespace(), len(coordinates)
+        zero = tuple(xp.zeros((self.terms.count, *[size] * k)) for k in range(order + 1))
+        if order == 1:
+            return self._fold(_add_slopes, coordinates, zero, 1)
+        copies = size if size > _FEW_COORDINATES and self.terms.generic else 1
+        if self.cells is None:
+            return self._fold(_add_expansion, coordinates, zero, copies)
+        hessian = self._replace(rows=self.cells)._fold(_add_expansion, coordinates, zero, copies)[2]
+        return *self.sums(coordinates, 1), hessian
+
+    def gradient(self, coordinates: Array, sums: Tree = None) -> Array:
+        """For tracing."""
+        values, slopes = self.sums(coordinates, 1) if sums is None else sums
+        direct, by_sums = jax.grad(self.terms.finish, (0, 1))(coordinates, values)
+        return (direct + by_sums @ slopes) / self.total_weight
 
     def values(self, candidates: Array) -> Array:
         """One pass for all rows of `candidates`. An undefined value is -inf."""
@@ -161,13 +172,8 @@ class Objective(NamedTuple):
         )
         return xp.where(totals < xp.inf, totals / self.total_weight, -xp.inf)
 
-    def expansion(self, coordinates: Array) -> Expansion:
-        xp, size = namespace(), len(coordinates)
-        zero = tuple(xp.zeros((self.terms.count, *[size] * order)) for order in range(3))
-        few = self if self.cells is None else self._replace(rows=self.cells)
-        sums = few._fold(_add_expansion, coordinates, zero, size if size > _FEW_COORDINATES and self.terms.generic else 1)
-        if self.cells is not None:
-            sums = *self._fold(_add_slopes, coordinates, zero[:2], 1), sums[2]
+    def expansion(self, coordinates: Array, sums: Tree = None) -> Expansion:
+        sums = self.sums(coordinates, 2) if sums is None else sums
         if self.terms.finished:
             totals = fetch(_finished_expansion(self.terms, coordinates, sums))
         else:

@@ -122,4 +122,7 @@ def train(objective: Objective, params: Tree, chart: Any, tol: Array, solver: So
     return Summit(end, at, gradient @ gradient / 2, steps)
 
 
-_slopes = compiled(Objective.slopes)
+@compiled
+def _slopes(objective: Objective, at: Array) -> tuple[Array, Array, Array]:
+    sums = objective.sums(at, 1)
+    return sums[0][0], objective.gradient(at, sums), sums[1][0]

@@ -16,7 +16,7 @@ from .objective import DENSE_COORDINATES, Objective
 
 # Picks a solution where the optimum is not unique, and is too small to bias any other.
 _RIDGE, _ITERATIVE_RIDGE = 1e-13, 1e-9
-_TRACED_CAPACITY = 32
+_TRACED_CAPACITY = 64
 
 
 class Solved(NamedTuple):
@@ -38,12 +38,12 @@ class Optimum(Record):
     capacity: int | None
 
     def __init__(self, free: Array, context: Tree, converged: Array, *, sparse: bool = False) -> None:
-        capacity = min(round_up(int(free.sum()) + 1), len(free)) if sparse and is_eager() else 0
+        capacity = min(round_up(int(free[1:].sum()), 16) + 1, len(free)) if sparse and is_eager() else 0
         super().__init__(free=free, context=context, converged=converged, capacity=capacity if sparse else None)
 
 
-def _dense_move(objective: Objective, at: Array, free: Array, change: Array) -> Array:
-    expansion = objective.expansion(at)
+def _dense_move(objective: Objective, at: Array, sums: Tree, free: Array, change: Array) -> Array:
+    expansion = objective.expansion(at, sums)
     hessian = expansion.hessian - jnp.diag(objective.terms.stiffness(at, expansion.gradient))
     hessian = jnp.where(free & free[:, None], -hessian, jnp.eye(len(at)))
     size = jax.lax.stop_gradient(jnp.abs(jnp.diagonal(hessian)))
@@ -54,7 +54,7 @@ def _dense_move(objective: Objective, at: Array, free: Array, change: Array) -> 
 
 def _iterative_move(objective: Objective, at: Array, change: Array) -> Array:
     def bend(move: Array) -> Array:
-        return _ITERATIVE_RIDGE * move - jax.jvp(lambda at: objective.slopes(at)[1], (at,), (move,))[1]
+        return _ITERATIVE_RIDGE * move - jax.jvp(objective.gradient, (at,), (move,))[1]
 
     return jax.scipy.sparse.linalg.cg(bend, change, tol=1e-10)[0]
 
@@ -75,18 +75,20 @@ def _moved(
             objective = objective_at(moving)
             return objective if index is None else objective._replace(terms=objective.terms.narrowed(index))
 
-        def slopes(moving: Tree) -> tuple[tuple[Array, Array], Array]:
-            total, gradient, score = narrowed(moving).slopes(at)
-            return (total, gradient), score
-
-        _, (direct, change), score = jax.jvp(slopes, (moving,), (tangents,), has_aux=True)
-        if index is None and len(at) > DENSE_COORDINATES:
-            # Away from a maximum conjugate gradients give a number that means nothing.
-            move = _iterative_move(narrowed(moving), at, change)
-            move *= jnp.where(optimum.converged > 0, 1.0, jnp.nan)
+        objective, dense = narrowed(moving), index is not None or len(at) <= DENSE_COORDINATES
+        sums = objective.sums(at, 1 + dense)
+        # Only the tangents of this pass are used, so a backward pass never runs it forward.
+        moved = jax.jvp(lambda moving: narrowed(moving).sums(at, 1), (moving,), (tangents,))[1]
+        change = jax.jvp(
+            lambda moving, sums: narrowed(moving).gradient(at, sums), (moving, sums[:2]), (tangents, moved)
+        )[1]
+        if dense:
+            move = _dense_move(objective, at, sums, movable, change) if len(at) else at * 0
         else:
-            move = _dense_move(narrowed(moving), at, movable, change) if len(at) else at * 0
-        total = direct + jnp.where(movable, score, 0.0) @ move
+            # Away from a maximum conjugate gradients give a number that means nothing.
+            move = _iterative_move(objective, at, change)
+            move *= jnp.where(optimum.converged > 0, 1.0, jnp.nan)
+        total = moved[0][0] + jnp.where(movable, sums[1][0], 0.0) @ move
         return move if index is None else jnp.zeros_like(coordinates).at[index].set(move), total
 
     def solve_within(capacity: int) -> tuple[Array, Array]:
@@ -100,7 +102,8 @@ def _moved(
     elif optimum.capacity:
         move, total = solve_within(optimum.capacity)
     else:
-        move, total = with_capacity(free[1:].sum() + 1, _TRACED_CAPACITY, len(free), solve_within)
+        held, width = free[1:].sum(), len(free) - 1
+        move, total = with_capacity(held, _TRACED_CAPACITY, width, lambda size: solve_within(size + 1))
     return Solved(move, total, jax.jvp(results, (moving, coordinates), (tangents, move))[1])
 
 

@@ -15,7 +15,7 @@ from .._numerics.pytree import Array, Tree
 from .._numerics.special import shifted_exp
 from .._numerics.staging import branch, fetch, namespace, while_loop, with_capacity
 from .._numerics.units import Rows, fold_units
-from .mixture import Evaluation, Problem, evaluate
+from .mixture import Evaluation, Problem, Table, evaluate
 from .quadratic import local_peaks, maximise
 
 _SMALLEST_SET = 64
@@ -72,14 +72,39 @@ def _add_gram(total: Array, scores: Array) -> Array:
     return jax.lax.fori_loop(0, count * count, add_tile, total)
 
 
+def _scores(matrix: Array, is_background: Array, background: Array, shares: Array, density: Array) -> Array:
+    xp = namespace()
+    factor = xp.where(shares > 0, xp.sqrt(shares) / density, 0.0)
+    return xp.where(is_background, background[:, None], matrix) * factor[:, None]
+
+
 def _accumulate_curvature(shared: Tree, total: Array, block: Rows) -> tuple[Array, None]:
     likelihood, components, is_background, total_weight = shared
     columns, density, shift, background = block.columns
     counts, log_matrix = likelihood(components, Rows(columns, block.weights))
     matrix = shifted_exp(log_matrix, shift[:, None])
-    matrix = jnp.where(is_background, background[:, None], matrix)
-    factor = jnp.where(counts > 0, jnp.sqrt(counts / total_weight) / density, 0.0)
-    return _add_gram(total, matrix * factor[:, None]), None
+    return _add_gram(total, _scores(matrix, is_background, background, counts / total_weight, density)), None
+
+
+def _curvature(problem: Problem, background: Background, at: Evaluation, index: Array) -> Array:
+    """The negative Hessian in the columns `index`, where the one past the last is the background."""
+    xp, width, counts = namespace(), problem.width, problem.rows.weights
+    columns, is_background = xp.minimum(index, width - 1), index == width
+    if isinstance(table := problem.likelihood, Table):
+        scores = _scores(table.matrix[:, columns], is_background, background.density, counts / problem.total_weight, at.density)
+        return scores.T @ scores
+    components = jax.tree.map(lambda array: array[columns], problem.components)
+    return fold_units(
+        _accumulate_curvature,
+        (problem.likelihood, components, is_background, xp.asarray(problem.total_weight)),
+        xp.zeros((len(index), len(index))),
+        Rows((problem.rows.columns, at.density, at.shift, background.density), counts),
+        merge=operator.add,
+        # The rows were padded for blocks of the whole grid; larger blocks would pad them again.
+        width=max(len(index), min(width, 512)),
+        keep=False,
+        plain=not problem.costly,
+    )[0]
 
 
 def _newton_target(
@@ -98,19 +123,7 @@ def _newton_target(
         chosen = (rank < capacity) & eligible
         index = xp.argsort(~chosen, stable=True)[xp.minimum(xp.arange(capacity), width)]
         real = xp.arange(capacity) < chosen.sum()
-        components = jax.tree.map(lambda a: a[xp.minimum(index, width - 1)], problem.components)
-        at = state.evaluation
-        curvature, _ = fold_units(
-            _accumulate_curvature,
-            (problem.likelihood, components, index == width, xp.asarray(problem.total_weight)),
-            xp.zeros((capacity, capacity)),
-            Rows((problem.rows.columns, at.density, at.shift, background.density), problem.rows[1]),
-            merge=operator.add,
-            # The rows were padded for blocks of the whole grid; larger blocks would pad them again.
-            width=max(capacity, min(width, 512)),
-            keep=False,
-            plain=not problem.costly,
-        )
+        curvature = _curvature(problem, background, state.evaluation, index)
         origin, guess = state.coordinates[index] * real, (state.favoured | peaks)[index] & real
         target = maximise(curvature, slope[index], origin, guess, real, tol)
         return xp.where(chosen, target[xp.cumsum(chosen) - 1], 0.0)
@@ -118,7 +131,8 @@ def _newton_target(
     largest = -(-(width + 1) // _SMALLEST_SET) * _SMALLEST_SET
     if largest > 3 * _TILE:
         largest += -largest % _TILE
-    return with_capacity((support | peaks).sum(), _SMALLEST_SET, largest, solve)
+    smallest = _SMALLEST_SET // 2 if width < 2 * _SMALLEST_SET else _SMALLEST_SET
+    return with_capacity((support | peaks).sum(), smallest, largest, solve)
 
 
 def _step_length(problem: Problem, before: Array, after: Array, predicted: Array) -> Array:
