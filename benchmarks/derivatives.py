@@ -36,7 +36,9 @@ def _gradient_row(name, n, seed):
         return (eb.fit(data, family).posterior(data).mean() ** 2).mean()
 
     both = jax.value_and_grad(loss, moving)
-    seconds = [best_time(lambda f=f: f(*columns), 4)[0] for f in (loss, both, jax.jit(loss), jax.jit(both))]
+    seconds = [
+        best_time(lambda f=f: f(*columns), 4)[0] for f in (loss, both, jax.jit(loss), jax.jit(both))
+    ]
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     pairs = (f"{a:.2f} | {b:.2f} | {b / a:.1f} |" for a, b in (seconds[:2], seconds[2:]))
     return " ".join([f"| {name} |", *pairs, f"{peak:.2f} |"])
@@ -44,11 +46,16 @@ def _gradient_row(name, n, seed):
 
 def gradient(options):
     """Value and gradient of a loss on posterior means, beside the fit and posterior alone."""
-    print("| Family | eager, s | with gradient | ratio | jit, s | with gradient | ratio | peak GB |")
+    print(
+        "| Family | eager, s | with gradient | ratio | jit, s | with gradient | ratio | peak GB |"
+    )
     print("|---|---|---|---|---|---|---|---|")
     for name in options.families.split(","):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-            print(fresh.submit(_gradient_row, name, int(options.units), options.seed).result(), flush=True)
+            print(
+                fresh.submit(_gradient_row, name, int(options.units), options.seed).result(),
+                flush=True,
+            )
 
 
 def mixsqp_loop(x, se, grid):
@@ -74,21 +81,36 @@ def many(options):
     x, se = (a.reshape(1000, 1000) for a in simulate("normal", "sparse", 10**6, options.seed))
     grid = np.linspace(-10, 10, 100)
     rows = {
-        "NPMLE, 100 points | mixsqp": (families.NPMLE(grid), lambda: mixsqp_loop(x[:8], se[:8], grid)),
-        "Normal | SciPy": (families.Normal(), lambda: scipy_loop(baselines.normal, x[:100], se[:100])),
-        "PointNormal | SciPy": (families.PointNormal(loc=0), lambda: scipy_loop(baselines.point_normal, x[:100], se[:100])),
+        "NPMLE, 100 points | mixsqp": (
+            families.NPMLE(grid),
+            lambda: mixsqp_loop(x[:8], se[:8], grid),
+        ),
+        "Normal | SciPy": (
+            families.Normal(),
+            lambda: scipy_loop(baselines.normal, x[:100], se[:100]),
+        ),
+        "PointNormal | SciPy": (
+            families.PointNormal(loc=0),
+            lambda: scipy_loop(baselines.point_normal, x[:100], se[:100]),
+        ),
     }
-    print("| Family | Peer | first call, s | ms a fit | peer, ms | ratio | least log-likelihood above |")
+    print("| Family | Peer | first call, s | ms a fit | peer, ms | ratio | least gain |")
     print("|---|---|---|---|---|---|---|")
     for name, (family, peer) in rows.items():
         with jax.enable_x64(True):
-            fits = jax.jit(jax.vmap(lambda x, se, family=family: eb.fit(eb.NormalData(x, se), family)))
+            fits = jax.jit(
+                jax.vmap(lambda x, se, family=family: eb.fit(eb.NormalData(x, se), family))
+            )
             inputs = jnp.asarray(x), jnp.asarray(se)
             first, (warm, found) = (best_time(lambda f=fits, a=inputs: f(*a), k) for k in (1, 2))
         assert np.all(found.converged)
         seconds, totals = peer()
         gain = np.min(np.asarray(found.log_likelihood)[: np.size(totals)] - totals)
-        print(f"| {name} | {first[0]:.1f} | {warm:.3f} | {1e3 * seconds:.2f} | {1e3 * seconds / warm:.1f} | {gain:.0e} |", flush=True)
+        print(
+            f"| {name} | {first[0]:.1f} | {warm:.3f} "
+            f"| {1e3 * seconds:.2f} | {1e3 * seconds / warm:.1f} | {gain:.0e} |",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

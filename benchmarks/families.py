@@ -36,7 +36,8 @@ def scipy(options):
         seconds, total = best_time(lambda b=baseline, c=columns: b(*c))
         gain = found.log_likelihood - total
         print(
-            f"| {name} | {first:.1f} | {warm:.3f} | {seconds:.3f} | {seconds / warm:.1f} | {gain:.1e} |"
+            f"| {name} | {first:.1f} | {warm:.3f} | {seconds:.3f} "
+            f"| {seconds / warm:.1f} | {gain:.1e} |"
         )
 
 

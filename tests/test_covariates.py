@@ -16,7 +16,6 @@ from ebjax import Linear, dist
 from ebjax import families as F
 from ebjax.solvers import Gradient
 
-
 FREE = {
     "normal": ["loc", "scale"],
     "gamma": ["mean", "shape"],
@@ -53,7 +52,14 @@ def simulated(name, n):
 
 
 @pytest.mark.parametrize(
-    ("name", "n"), [("normal", 200), ("normal", 6000), ("gamma", 200), ("inverse_chi2", 200), ("point_normal", 200)]
+    ("name", "n"),
+    [
+        ("normal", 200),
+        ("normal", 6000),
+        ("gamma", 200),
+        ("inverse_chi2", 200),
+        ("point_normal", 200),
+    ],
 )
 def test_linear_parameters_against_scipy(name, n):
     model, columns, z, family, read = simulated(name, n)
@@ -83,7 +89,10 @@ def test_named_and_badly_scaled_covariates(frame):
 
     # New units, with their columns in another order and one more.
     new = frame({"extra": z[:3, 0], **{name: columns[name][:3] for name in ("dose", "time")}})
-    centre, variance = expected["intercept"] + z[:3] @ np.asarray(expected)[1:], plain.parameters["scale"] ** 2
+    centre, variance = (
+        expected["intercept"] + z[:3] @ np.asarray(expected)[1:],
+        plain.parameters["scale"] ** 2,
+    )
     post = fit.posterior(eb.NormalData([0, 0, 0], covariates=new))
     assert_allclose(post.mean(), centre / (1 + variance))
     assert_allclose(fit.prior.given(new).loc, centre)
@@ -92,7 +101,9 @@ def test_named_and_badly_scaled_covariates(frame):
 def test_a_subset_of_covariates_and_missing_ones():
     x, se, z = regression()
     expected = eb.fit(eb.NormalData(x[1:], se[1:], covariates=z[1:, 1]), F.Normal(Linear()))
-    data = eb.NormalData(x, se, covariates={"a": z[:, 0], "b": np.r_[np.nan, z[1:, 1]]}, missing="omit")
+    data = eb.NormalData(
+        x, se, covariates={"a": z[:, 0], "b": np.r_[np.nan, z[1:, 1]]}, missing="omit"
+    )
     fit = eb.fit(data, F.Normal(Linear("b")))
     assert_allclose(fit.log_likelihood, expected.log_likelihood)
     assert_allclose(fit.posterior(data).mean()[0], fit.prior.given({"b": [z[1:, 1].mean()]}).loc)
@@ -102,7 +113,9 @@ def test_a_parameter_held_at_one_value_a_unit():
     x, se, z = regression()
     fit = eb.fit(eb.NormalData(x, se), F.Normal(loc=z[:, 0]))
     centred = eb.fit(eb.NormalData(x - z[:, 0], se), F.Normal(loc=0))
-    assert_allclose([fit.prior.scale, fit.log_likelihood], [centred.prior.scale, centred.log_likelihood])
+    assert_allclose(
+        [fit.prior.scale, fit.log_likelihood], [centred.prior.scale, centred.log_likelihood]
+    )
 
 
 def test_a_linear_scale_that_vanishes():
@@ -134,7 +147,11 @@ def test_bad_covariates(covariates, message):
 def test_new_units_need_the_covariates_of_the_fit():
     x, se, z = regression()
     fit = eb.fit(eb.NormalData(x, se, covariates={"a": z[:, 0], "b": z[:, 1]}), F.Normal(Linear()))
-    for covariates, message in (None, "no covariates"), (z[:, 0], "1 columns"), ({"a": x}, "no column 'b'"):
+    for covariates, message in (
+        (None, "no covariates"),
+        (z[:, 0], "1 columns"),
+        ({"a": x}, "no column 'b'"),
+    ):
         with pytest.raises(ValueError, match=message):
             fit.posterior(eb.NormalData(x, covariates=covariates))
     with pytest.raises(ValueError, match="given"):
@@ -187,7 +204,10 @@ START = {"level": 0, "slopes": np.zeros(2), "log_scale": 0.0, "label": "kept as 
 def test_custom_matches_the_built_in_family(solver):
     x, se, z = regression()
     data = eb.NormalData(x, se, covariates=z)
-    fit, expected = eb.fit(data, F.Custom(linear_normal, START), solver=solver), eb.fit(data, F.Normal(Linear()))
+    fit, expected = (
+        eb.fit(data, F.Custom(linear_normal, START), solver=solver),
+        eb.fit(data, F.Normal(Linear())),
+    )
     assert fit.converged
     assert fit.parameters["label"] == START["label"]
     assert_allclose(fit.parameters["slopes"], np.asarray(expected.parameters["loc"])[1:])
@@ -202,7 +222,9 @@ def test_minibatches_come_close_and_say_that_they_did_not_converge():
     solver = Gradient(optax.adam(optax.cosine_decay_schedule(0.1, 600)), 600, batch_size=100)
     with pytest.warns(eb.FitWarning, match="max_steps"):
         fit = eb.fit(data, F.Custom(linear_normal, START), solver=solver)
-    assert_allclose(eb.fit(data, F.Normal(Linear())).log_likelihood - fit.log_likelihood, fit.gap, rtol=0.2)
+    assert_allclose(
+        eb.fit(data, F.Normal(Linear())).log_likelihood - fit.log_likelihood, fit.gap, rtol=0.2
+    )
     assert fit.gap < 2
 
 
@@ -212,7 +234,9 @@ def test_many_parameters_and_their_derivative():
 
     def total(x):
         family = F.Custom(lambda means, z: dist.Normal(z @ means, 1.0), np.zeros(70))
-        return eb.fit(eb.NormalData(x, covariates=np.eye(70)[groups]), family, tol=1e-16).parameters[0]
+        return eb.fit(
+            eb.NormalData(x, covariates=np.eye(70)[groups]), family, tol=1e-16
+        ).parameters[0]
 
     with jax.enable_x64(True):
         value, gradient = jax.value_and_grad(total)(x)

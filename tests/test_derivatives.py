@@ -52,7 +52,9 @@ def directional_problem(model, make_family, n=N):
     def loss(t):
         x = first if model in ("poisson", "binomial") else first * (1 + t * steps[0])
         y = second if model == "binomial" else second * (1 + t * steps[1])
-        data = make_data(model, x, y, weights=counts + t * steps[2], covariates=covariates + t * turn)
+        data = make_data(
+            model, x, y, weights=counts + t * steps[2], covariates=covariates + t * turn
+        )
         fit = eb.fit(data, make_family(1 + t))
         return ((fit.posterior(data).mean() - theta) ** 2).sum() + fit.log_likelihood
 
@@ -114,7 +116,10 @@ def test_ignored_rows_have_no_gradient(last, se, weight):
 
 def test_mixture_weights():
     _, columns = simulate("normal", N)
-    matrix, step = log_likelihoods("normal", columns, GRID), np.random.default_rng(0).normal(size=(N, 29))
+    matrix, step = (
+        log_likelihoods("normal", columns, GRID),
+        np.random.default_rng(0).normal(size=(N, 29)),
+    )
 
     def weights(t):
         return eb.mixture_weights(matrix + t * step, 1 + t * Z[:, 0]).weights

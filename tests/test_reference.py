@@ -195,7 +195,9 @@ def test_covariates(path):
     assert list(centre) == ["intercept", *prior["covariates"]]
     assert_allclose(np.asarray(centre), prior["coef"], rtol=1e-5)
     if scale:
-        assert_allclose(2 * np.asarray(fit.parameters["scale"]), prior["log_variance_coef"], rtol=1e-5)
+        assert_allclose(
+            2 * np.asarray(fit.parameters["scale"]), prior["log_variance_coef"], rtol=1e-5
+        )
     assert abs(fit.log_likelihood - answer["loglik"]) < 1e-5
     assert_posterior(fit.posterior(data), answer, 1e-5)
 

@@ -68,17 +68,23 @@ def as_table(name: str, values: Any) -> tuple[Array, tuple[str, ...] | None]:
         array, label = as_array(name, values), getattr(values, "name", None)
         if array.ndim not in (1, 2):
             raise ValueError(f"{name} has shape {array.shape}; it needs (N, p)")
-        names = (label,) if isinstance(label, str) and label else None
-        return array if array.ndim == 2 else array[:, None], names
+        named = isinstance(label, str) and label
+        return array if array.ndim == 2 else array[:, None], (str(label),) if named else None
     labels = getattr(values, "column_names", labels)
     names = tuple(map(str, labels))
     if not names or len(set(names)) < len(names):
         raise ValueError(f"{name} needs columns with different names, not {names}")
     columns = [as_array(f"{name} column {str(label)!r}", values[label]) for label in labels]
     if len({column.shape for column in columns}) > 1 or columns[0].ndim != 1:
-        raise ValueError(f"{name} needs columns of one shape (N,), not {[c.shape for c in columns]}")
+        raise ValueError(
+            f"{name} needs columns of one shape (N,), not {[c.shape for c in columns]}"
+        )
     on_device = any(isinstance(column, jax.Array) for column in columns)
-    return (jnp.stack(columns, axis=1) if on_device else as_array(name, np.stack(columns, axis=1), copy=False)), names
+    return (
+        jnp.stack(columns, axis=1)
+        if on_device
+        else as_array(name, np.stack(columns, axis=1), copy=False)
+    ), names
 
 
 def as_number(name: str, value: Any) -> Array:

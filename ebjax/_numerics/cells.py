@@ -62,7 +62,7 @@ class _Table(NamedTuple):
 
 
 def _once_if(needed: Array, change: Callable[[Tree], Tree], arrays: Tree) -> Tree:
-    """A loop of at most one step, since XLA updates a loop's arrays in place and copies a branch's."""
+    """As a loop, since XLA updates a loop's arrays in place and copies a branch's."""
     return jax.lax.while_loop(lambda s: s[0], lambda s: (False, change(s[1])), (needed, arrays))[1]
 
 
@@ -77,12 +77,16 @@ def _claim_slots(table: _Table, key: Array, slot: Array, pending: Array) -> tupl
         keys, slot, pending, fresh, probes = state
         free = pending & (keys[slot] == _EMPTY)
         # Writes to one slot queue up on an accelerator, so a few units claim for the crowds first.
-        claiming = free & (jnp.arange(len(key)) % jnp.maximum(patience >> jnp.minimum(3 * probes, 60), 1) == 0)
+        claiming = free & (
+            jnp.arange(len(key)) % jnp.maximum(patience >> jnp.minimum(3 * probes, 60), 1) == 0
+        )
         keys = keys.at[jnp.where(claiming, slot, size)].max(key, mode="drop")
         pending &= keys[slot] != key
         # The stride grows, since a small fixed one could stay inside a run of taken slots.
         stride = (((key ^ (key >> 37)) * 0x2545F4914F6CDD1D) >> 40) | 1
-        slot = jnp.where(pending & (keys[slot] != _EMPTY), (slot + stride + 1237 * probes) & (size - 1), slot)
+        slot = jnp.where(
+            pending & (keys[slot] != _EMPTY), (slot + stride + 1237 * probes) & (size - 1), slot
+        )
         fresh |= claiming & ~pending
         return keys, slot, pending & (keys[slot] != key), fresh, probes + 1
 
@@ -100,7 +104,9 @@ def _added(sums: Array, slot: Array, terms: Array) -> Array:
         return sums.at[slot].add(terms, mode="drop")
     copies = max(1, min(len(slot), 2**22) // len(sums))
     spread = jnp.zeros((copies, *sums.shape))
-    return sums + spread.at[jnp.arange(len(slot)) % copies, slot].add(terms, mode="drop").sum(axis=0)
+    return sums + spread.at[jnp.arange(len(slot)) % copies, slot].add(terms, mode="drop").sum(
+        axis=0
+    )
 
 
 @dataclass(frozen=True)
@@ -211,7 +217,7 @@ def nonzero(mask: Array, capacity: int) -> Array:
 
 
 def moment_matched_rows(cells: Cells) -> Rows:
-    """Up to four rows a cell, with its total weight and its first two columns' means and covariance."""
+    """Up to four rows a cell, with its weight and its first two columns' means and covariance."""
     xp = namespace()
     a, b, aa, ab, bb = (cells.moments / xp.where(cells.weight > 0, cells.weight, 1.0)[:, None]).T
 

@@ -55,7 +55,11 @@ class Closure(Record):
 
     def __call__(self, *args: Tree) -> Tree:
         jaxpr = self.program.jaxpr
-        pairs = zip([*self.constants, *jax.tree.leaves(args)], [*jaxpr.constvars, *jaxpr.invars], strict=True)
+        pairs = zip(
+            [*self.constants, *jax.tree.leaves(args)],
+            [*jaxpr.constvars, *jaxpr.invars],
+            strict=True,
+        )
         values = [jnp.asarray(value).astype(variable.aval.dtype) for value, variable in pairs]
         held = len(self.constants)
         results = jax.core.eval_jaxpr(jaxpr, values[:held], *values[held:])

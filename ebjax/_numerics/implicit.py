@@ -27,7 +27,9 @@ def _refilled(tree: Tree, marked: tuple[bool, ...], values: Any) -> Tree:
     return jax.tree.unflatten(structure, [next(new) if mark else leaf for leaf, mark in pairs])
 
 
-def _tangents(output: Tree, inputs: Tree, tangents: list[Array], *, rule: Rule, marked: tuple) -> Tree:
+def _tangents(
+    output: Tree, inputs: Tree, tangents: list[Array], *, rule: Rule, marked: tuple
+) -> Tree:
     moving = [leaf for leaf, mark in zip(jax.tree.leaves(inputs), marked, strict=True) if mark]
     return rule(*output, partial(_refilled, inputs, marked), moving, tangents)
 
@@ -57,7 +59,7 @@ def _with_rule(solve: Callable[[Tree], Tree], move: Callable[..., Tree], inputs:
 
 
 def _solved(*inputs: Tree, solve: Solve, rule: Rule, **static: Any) -> tuple[Tree, Tree]:
-    """JAX may drop the outer rule inside a loop. This one then serves, at the cost of solving twice."""
+    """JAX may drop the outer rule inside a loop. This one then serves, and solves twice."""
     if is_eager():
         return solve(*inputs, **static)
 
@@ -82,13 +84,16 @@ def solve_implicitly(solve: Solve, rule: Rule, *inputs: Tree, like: Tree, **stat
     if not is_traced(inputs):
         return call(*inputs, like=like)
     given = [leaf for leaf in jax.tree.leaves(like) if isinstance(leaf, jax.Array)]
-    typed = [any(leaf is other for other in given) if given else is_traced(leaf) for leaf in jax.tree.leaves(inputs)]
+    typed = [
+        any(leaf is other for other in given) if given else is_traced(leaf)
+        for leaf in jax.tree.leaves(inputs)
+    ]
 
     def typing(inputs: Tree) -> list[Array]:
         return [leaf for leaf, mark in zip(jax.tree.leaves(inputs), typed, strict=True) if mark]
 
     def move(output: Tree, inputs: Tree, tangents: list[Array], marked: tuple) -> Tree:
-        options = {"like": typing(inputs), "staged": True, "rule": rule, "marked": marked}
+        options: Any = {"like": typing(inputs), "staged": True, "rule": rule, "marked": marked}
         return in_float64(_tangents, output, inputs, tangents, **options)
 
     return _with_rule(lambda inputs: call(*inputs, like=typing(inputs)), move, inputs)

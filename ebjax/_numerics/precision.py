@@ -26,7 +26,9 @@ Flat = Callable[..., list[Array]]
 _cached = functools.lru_cache(maxsize=512)
 
 
-def in_float64(function: Callable[..., T], *args: Tree, like: Tree, staged: bool = False, **static: Any) -> T:
+def in_float64(
+    function: Callable[..., T], *args: Tree, like: Tree, staged: bool = False, **static: Any
+) -> T:
     """Return `function(*args, **static)`, computed in float64.
 
     Results are NumPy float64 unless `like` holds a JAX array or `args` a tracer; then they are
@@ -225,7 +227,7 @@ def _transpose(cotangents: Sequence[Any], *args: Any, function: Flat) -> list[An
     cotangents = list(map(ad.instantiate_zeros, cotangents))
     if isinstance(function, _Transposed):
         known, earlier = function.parts(args)
-        args, function = function.merged(known, cotangents), (call := function).function
+        args, function = tuple(function.merged(known, cotangents)), (call := function).function
         if any(map(ad.is_undefined_primal, earlier)):
             results = [r for r in _call.bind(*args, function=function) if r.dtype.kind == "f"]
             pairs = zip(results, earlier, strict=True)

@@ -62,7 +62,7 @@ def fetch(tree: T) -> T:
     return jax.tree.map(np.asarray, tree) if is_eager() else tree
 
 
-def compiled(function: Callable[..., T], **options: Any) -> Callable[..., T]:
+def compiled(function: Callable[..., T], **options: Any) -> Any:
     """`jax.jit` for functions that use this module."""
 
     @functools.wraps(function)

@@ -103,12 +103,12 @@ class Distribution(Record):
             raise ValueError(f"{' and '.join(sizes)}, for different numbers of units")
         return next(iter(sizes.values()), None)
 
-    def _split(self) -> tuple["Distribution", list[Array | None]]:
-        """The distribution with None for what varies by unit, and those leaves for `_joined`."""
+    def _split(self) -> tuple["Distribution", list[Array]]:
+        """The distribution with gaps for what varies by unit, and those leaves for `_joined`."""
         leaves, structure = jax.tree.flatten(self)
-        own = [a if a.ndim > r else None for (_, r), a in zip(self._ranks(), leaves, strict=True)]
-        common = [_Gap() if b is not None else a for a, b in zip(leaves, own, strict=True)]
-        return jax.tree.unflatten(structure, common), [leaf for leaf in own if leaf is not None]
+        pairs = [(a, a.ndim > rank) for (_, rank), a in zip(self._ranks(), leaves, strict=True)]
+        common = [_Gap() if varies else leaf for leaf, varies in pairs]
+        return jax.tree.unflatten(structure, common), [leaf for leaf, varies in pairs if varies]
 
     def _joined(self, own: list[Array]) -> "Distribution":
         values = iter(own)

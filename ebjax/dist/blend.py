@@ -50,7 +50,7 @@ class Blend(Law):
         return jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *parts)
 
     def _moments(self) -> tuple[Array, Array]:
-        parts = [(group, *group.each(lambda c: c._moments())) for group in self.groups]
+        parts: list[Any] = [(group, *group.each(lambda c: c._moments())) for group in self.groups]
         # Measured from one component's mean, equal means give exactly no variance between them.
         first = jnp.ravel(parts[0][1])[0]
         origin = jnp.where(jnp.isfinite(first), first, 0.0)

@@ -81,7 +81,7 @@ class _Moved(Component):
     loc: Array
     scale: Array
 
-    _chart_range = property(lambda self: self.inner._chart_range)  # type: ignore[assignment]
+    _chart_range = property(lambda self: self.inner._chart_range)
 
     def _out(self, u: Array) -> Array:
         """An infinite end stays infinite, with derivative 0."""

@@ -92,7 +92,9 @@ def _fit(family: Family, data: Data, init: Tree, tol: Array, *, solver: Any) -> 
     return family._fit(data, init, tol, solver=solver)
 
 
-def _tangents(solved: Solved, diagnostics: Tree, inputs_at: Any, moving: Tree, tangents: Tree) -> Solved:
+def _tangents(
+    solved: Solved, diagnostics: Tree, inputs_at: Any, moving: Tree, tangents: Tree
+) -> Solved:
     optimum = diagnostics[0]
 
     def objective_at(moving: Tree) -> Objective:

@@ -24,6 +24,9 @@ class _Relative(Parametric):
     def _size(self, centre: Array) -> Array:
         return centre
 
+    def _centres(self, guide: Pilot, spreads: Array) -> Array:
+        return guide._replace(normal=False).centres(spreads)
+
     def _inside(self, centre: Array, guide: Pilot) -> Array:
         """Estimates from a normal model can lie outside the support."""
         xp, (low, high) = namespace(), self._support()
@@ -45,7 +48,7 @@ class _Relative(Parametric):
         centre, size = self._pooled(guide)
         spreads = guide.spreads(centre, RUNGS)
         concentration = self._links[self._spread]().to_public(spreads / size)
-        centres = self._inside(guide._replace(normal=False).centres(spreads), guide)
+        centres = self._inside(self._centres(guide, spreads), guide)
         return {self._centre: centres, self._spread: concentration[:, None]}
 
     def _prior(self, **inner: Any) -> dist.Distribution:
@@ -122,6 +125,14 @@ class ScaledInvChi2(_Relative):
 
     def __init__(self, df: Any = None, scale: Any = None) -> None:
         super().__init__(df=df, scale=scale)
+
+    def _centres(self, guide: Pilot, spreads: Array) -> Array:
+        """With few degrees of freedom, the scale is near the harmonic mean."""
+        xp = namespace()
+        harmonic = 1 / (guide.shares @ (1 / xp.where(guide.estimates > 0, guide.estimates, xp.inf)))
+        return xp.concatenate(
+            [super()._centres(guide, spreads), xp.full((len(spreads), 1), harmonic)], axis=1
+        )
 
     def _law(self, df: Array, scale: Array) -> InverseChi2BySpread:
         return InverseChi2BySpread._unchecked(scale, df)

@@ -51,7 +51,10 @@ class Custom(Family):
         super().__init__(make_prior=make_prior, params=params)
 
     def _shown(self) -> dict[str, Any]:
-        return {"make_prior": getattr(self.make_prior, "__name__", "<function>"), "params": self.params}
+        return {
+            "make_prior": getattr(self.make_prior, "__name__", "<function>"),
+            "params": self.params,
+        }
 
     def _estimate(self, data: Data, init: Any, tol: Array, solver: Any) -> Estimate:
         start = _trainable(self.params if init is None else init)
@@ -64,11 +67,15 @@ class Custom(Family):
         def make_prior(trained: Tree, covariates: Array) -> Distribution:
             prior = self.make_prior(whole(trained), covariates)
             if not isinstance(prior, Distribution) or prior._units() is not None:
-                raise ValueError(f"make_prior must return one distribution from ebjax.dist, not {prior!r}")
+                raise ValueError(
+                    f"make_prior must return one distribution from ebjax.dist, not {prior!r}"
+                )
             return prior
 
         covariates = None if data.covariates is None else np.zeros(data.covariates.shape[1:])
-        examples = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, np.float64), (start, covariates))
+        examples = jax.tree.map(
+            lambda a: jax.ShapeDtypeStruct(a.shape, np.float64), (start, covariates)
+        )
         closure = Closure("make_prior", make_prior, *examples, identity=self.make_prior)
         found = _Traced._unchecked(closure, start)._estimate(data, None, tol, solver)
         return found._replace(parameters=whole(found.parameters))
@@ -79,7 +86,9 @@ def _trainable(params: Tree) -> Tree:
 
     def convert(path: Any, leaf: Any) -> Array | None:
         number = isinstance(leaf, numbers.Real) and not isinstance(leaf, bool)
-        array = isinstance(leaf, np.ndarray | jax.Array) and jnp.issubdtype(leaf.dtype, jnp.floating)
+        array = isinstance(leaf, np.ndarray | jax.Array) and jnp.issubdtype(
+            leaf.dtype, jnp.floating
+        )
         return as_array(f"params{jax.tree_util.keystr(path)}", leaf) if number or array else None
 
     return jax.tree.map_with_path(convert, params)
@@ -144,7 +153,9 @@ class _Traced(SmoothFamily):
     def _initial(self, init: Any) -> Tree:
         return None
 
-    def _terms(self, data: Data, rows: Rows, frame: Conditional | None) -> tuple[_CustomTerms, Rows]:
+    def _terms(
+        self, data: Data, rows: Rows, frame: Conditional | None
+    ) -> tuple[_CustomTerms, Rows]:
         model, covariates = data._model(), None if frame is None else frame.centre
         law = jax.eval_shape(lambda *args: self.make_prior(*args)._law(), self.start, covariates)
         # A network's layers are about as wide as the root of its size.
@@ -160,17 +171,22 @@ class _Traced(SmoothFamily):
         frame = None
         if data.covariates is not None:
             centre = covariate_means(fetch(data.covariates), usable_weights(data._model(), rows))[0]
-            frame = Conditional._unchecked(None, centre, data.covariate_names, tuple(range(len(centre))))
+            frame = Conditional._unchecked(
+                None, centre, data.covariate_names, tuple(range(len(centre)))
+            )
         terms, rows = self._terms(data, rows, frame)
-        objective, start = Objective(terms, rows, seen.total_weight), terms.unravel.coordinates(self.start)
+        objective, start = (
+            Objective(terms, rows, seen.total_weight),
+            terms.unravel.coordinates(self.start),
+        )
         return Plan(terms, frame, objective, rows, Starts(start[None, None], 0), None, [])
 
     def _search(self, plan: Plan, tol: Array, solver: Solver) -> Summit:
-        assert isinstance(terms := plan.terms, _CustomTerms)
+        terms: Any = plan.terms
         return train(plan.objective, self.start, terms.unravel, tol, solver)
 
     def _reading(self, plan: Plan, summit: Summit, seen: Survey) -> Reading:
         return Reading(summit.coordinates, namespace().ones(len(summit.coordinates), bool))
 
     def _impossible_cause(self) -> str:
-        return "gets a prior from make_prior that is invalid, outside the range of θ, or gives it no likelihood"
+        return "gets a prior from make_prior that is invalid, or that does not suit its model"

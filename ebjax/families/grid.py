@@ -9,9 +9,7 @@ Boxes are dyadic fractions of the data's range and counts are rounded, so the gr
 shift or scaling of the data, and otherwise depends on it only through the two extreme units.
 """
 
-import math
 import numbers
-from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
@@ -24,10 +22,9 @@ from .._numerics.staging import bincount, fetch, is_eager, namespace, round_up, 
 from .._numerics.units import Rows
 from ..data.base import Data, ScaledData
 from ..solvers.compression import SLOTS
-from .pilot import pilot, stand_ins
 from .survey import Survey, locate
 
-DEFAULT_SIZE, _EVEN_SIZE = 300, 128
+DEFAULT_SIZE = 300
 MAX_SIZE = 8192
 # Points for each box below which shrinkage can do more harm than good.
 _COARSEST = 0.7
@@ -62,16 +59,18 @@ class OnGrid(Record):
         others = {name: getattr(self, name) for name in self._fields}
         return {"grid": self.grid} | {n: v for n, v in others.items() if n not in OnGrid._fields}
 
-    def _grid(
-        self, place: Callable[..., Tree], model: Data, rows: Rows, seen: Survey
-    ) -> tuple[Array, Array, Tree]:
-        """The given grid or else the one from `place`, whether it is too coarse, and its origin."""
+    def _regrown(self, model: Data, rows: Rows, origin: Tree) -> Array:
+        """The grid again, as a differentiable function of the family and the data."""
+        return _regrown(model, rows, origin) if self.atoms is None else self.atoms
+
+    def _grid(self, model: Data, rows: Rows, seen: Survey) -> tuple[Array, Array, Tree]:
+        """The grid, whether it is too coarse, and its origin for `_regrown`."""
         if self.atoms is not None:
             return fetch(self.atoms), namespace().asarray(False), None
         if not isinstance(model, ScaledData):
             name = type(self).__name__
             raise ValueError(f"grid: CustomData needs the values of θ, as in {name}(grid=array)")
-        return place(model, rows, seen, self.size)
+        return default_grid(model, rows, seen, self.size)
 
 
 def moved_to(grid: Array, atoms: Array, weights: Array) -> Array:
@@ -90,30 +89,11 @@ def _range(model: ScaledData, rows: Rows) -> tuple[Array, Array]:
     return low, high
 
 
-def regrown(model: Any, rows: Rows, origin: tuple[Array, Array]) -> Array:
-    """A default grid as a differentiable function of the data."""
+def _regrown(model: Any, rows: Rows, origin: tuple[Array, Array]) -> Array:
     shares, fixed = origin
-    return model._from_scale(jnp.where(jnp.isnan(shares), fixed, _between(*_range(model, rows), jnp.nan_to_num(shares))))
-
-
-def even_grid(model: ScaledData, rows: Rows, seen: Survey, size: int | None) -> Tree:
-    """Points evenly spaced in θ over the estimates, and whether they are too far apart."""
-    xp = namespace()
-    noise = pilot(model, stand_ins(model, rows, seen).sample, model._domain).noise
-    ends = model._from_scale(xp.stack([seen.low, seen.high]))
-    # Equal estimates still need a range.
-    margins = xp.where(ends[0] < ends[1], 0.0, xp.clip(ends + noise * xp.asarray([-1, 1]), *model._domain) - ends)
-    needed = xp.diff(ends + margins)[0] / noise
-    if size is None and is_eager():
-        _refuse_beyond_limit(needed)
-        size = round_up(int(needed), _EVEN_SIZE)
-    shares = xp.linspace(0, 1, min(size or _EVEN_SIZE, MAX_SIZE))
-    return _between(*(ends + margins), shares), len(shares) < _COARSEST * needed, (shares, margins)
-
-
-def regrown_evenly(model: Any, rows: Rows, origin: tuple[Array, Array]) -> Array:
-    shares, margins = origin
-    return _between(*(model._from_scale(jnp.stack(_range(model, rows))) + margins), shares)
+    return model._from_scale(
+        jnp.where(jnp.isnan(shares), fixed, _between(*_range(model, rows), jnp.nan_to_num(shares)))
+    )
 
 
 def _between(low: Array, high: Array, shares: Array) -> Array:
@@ -167,27 +147,21 @@ def _largest_covering(first: Array, last: Array, values: Array, size: int) -> Ar
     return largest
 
 
-def _refuse_beyond_limit(needed: Array) -> None:
-    if needed > MAX_SIZE:
+def _size_from_data(demand: _Demand) -> int:
+    minimum, extra = demand.minimum.sum(), demand.extra.sum()
+    if demand.overflowed or minimum > MAX_SIZE:
         raise ValueError(
             f"grid: no grid within the limit of {MAX_SIZE} points can resolve these data, whose "
             f"estimates fill more than {MAX_SIZE} standard errors. Units this precise gain almost "
             "nothing from shrinkage; check se, or fit the less precise units alone"
         )
-
-
-def _size_from_data(demand: _Demand) -> int:
-    minimum, extra = demand.minimum.sum(), demand.extra.sum()
-    _refuse_beyond_limit(math.inf if demand.overflowed else minimum)
     if minimum == 0:  # Every unit has the same estimate, which is the NPMLE.
         return 1
     wanted = int(minimum + extra / 2)
     return DEFAULT_SIZE if wanted <= DEFAULT_SIZE else min(round_up(wanted), MAX_SIZE)
 
 
-def default_grid(
-    model: ScaledData, rows: Rows, survey: Survey, size: int | None
-) -> Tree:
+def default_grid(model: ScaledData, rows: Rows, survey: Survey, size: int | None) -> Tree:
     """An increasing grid, and whether it is too coarse. With no `size`, the data choose it."""
     xp = namespace()
     if is_eager():

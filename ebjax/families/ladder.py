@@ -54,7 +54,7 @@ class Ladder(ModelLayout):
     shown: Array | None  # the components that the prior lists
 
     _likelihood: ClassVar[type["_Centred"]]
-    movable = property(lambda self: self.loc is None)  # type: ignore[assignment]
+    movable = property(lambda self: self.loc is None)
 
     def octaves(self, loc: Array) -> tuple[Array, Array]:
         """The number that the scales span, and the smallest."""
@@ -88,7 +88,10 @@ class Ladder(ModelLayout):
         else:
             (octaves, smallest), below = self.octaves(loc), xp.arange(self.rungs - 1, -1, -1)
             step = xp.maximum(0.5, octaves / (self.rungs - 1))
-            scales, live = smallest * 2 ** (octaves - step * below), step * (below - 1) < octaves - 1e-9
+            scales, live = (
+                smallest * 2 ** (octaves - step * below),
+                step * (below - 1) < octaves - 1e-9,
+            )
         return self._likelihood._unchecked(self.model, loc), *self._arranged(scales, live, loc)
 
     def results(self, place: Array, weights: Array) -> Tree:

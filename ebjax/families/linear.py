@@ -26,9 +26,15 @@ class Linear(Record):
 
     def __init__(self, columns: Any = None) -> None:
         if columns is not None:
-            columns = tuple(columns) if isinstance(columns, Sequence) and not isinstance(columns, str) else (columns,)
+            columns = (
+                tuple(columns)
+                if isinstance(columns, Sequence) and not isinstance(columns, str)
+                else (columns,)
+            )
             if not columns or not all(isinstance(c, str | numbers.Integral) for c in columns):
-                raise ValueError(f"columns must be names or positions of covariates, not {columns!r}")
+                raise ValueError(
+                    f"columns must be names or positions of covariates, not {columns!r}"
+                )
         super().__init__(columns=columns)
 
     def _shown(self) -> dict[str, Any]:
@@ -75,7 +81,9 @@ def covariate_means(covariates: Array, weights: Array) -> tuple[Array, Array]:
     return origin + shift, xp.where(counted, offsets - shift, 0.0)
 
 
-def design(data: Data, columns: tuple[int, ...], centre: Array, offsets: Array, weights: Array) -> tuple[Design, Array]:
+def design(
+    data: Data, columns: tuple[int, ...], centre: Array, offsets: Array, weights: Array
+) -> tuple[Design, Array]:
     """The design, and whether it has full rank. When eager, a column that adds nothing raises."""
     xp, names = namespace(), tuple(column_names(data)[index] for index in columns)
     offsets = offsets[:, list(columns)]

@@ -74,8 +74,10 @@ class Location(Link):
     def coordinate(self, value: Array) -> Array:
         return (value - self.origin) / self.unit
 
-    stretch = property(lambda self: self.unit)  # type: ignore[assignment]
-    natural = inner
+    stretch = property(lambda self: self.unit)
+
+    def natural(self, predictor: Array) -> Array:
+        return self.inner(predictor)
 
     def from_natural(self, natural: Array) -> Array:
         return natural
@@ -95,7 +97,7 @@ class Positive(Link):
         xp = namespace()
         return xp.where(self.origin > 0, xp.log(value / self.origin), 0.0)
 
-    pinned = property(lambda self: self.origin == 0)  # type: ignore[assignment]
+    pinned = property(lambda self: self.origin == 0)
 
     def natural(self, predictor: Array) -> Array:
         return namespace().log(self.origin) + predictor
@@ -123,7 +125,7 @@ class Proportion(Link):
     def to_public(self, inner: tuple[Array, Array]) -> Array:
         return inner[0]
 
-    pinned = property(lambda self: (self.origin == 0) | (self.origin == 1))  # type: ignore[assignment]
+    pinned = property(lambda self: (self.origin == 0) | (self.origin == 1))
 
     def natural(self, predictor: Array) -> Array:
         return namespace().log(self.origin / (1 - self.origin)) + predictor

@@ -36,7 +36,9 @@ class LocationScale(Family):
     def __init__(self, base: Family, loc: Any = Linear(), scale: Any = Linear()) -> None:  # noqa: B008 (immutable)
         if not isinstance(base, Family) or isinstance(base, LocationScale):
             raise ValueError(f"base must be like families.NPMLE(), not {base!r}")
-        super().__init__(base=base, loc=checked_parameter("loc", loc), scale=checked_parameter("scale", scale))
+        super().__init__(
+            base=base, loc=checked_parameter("loc", loc), scale=checked_parameter("scale", scale)
+        )
 
     def _first_stage(self, data: Data) -> tuple[Family, dict[str, str]]:
         """A family, and which of its parameters give ours."""
@@ -44,7 +46,9 @@ class LocationScale(Family):
             return Normal(self.loc, self.scale), {"loc": "loc", "scale": "scale"}
         if not isinstance(data, PoissonData | VarianceData):
             raise ValueError(f"data: LocationScale cannot standardise {type(data).__name__}")
-        if isinstance(self.loc, Linear | None) or (not is_traced(self.loc) and (self.loc != 0).any()):
+        if isinstance(self.loc, Linear | None) or (
+            not is_traced(self.loc) and (self.loc != 0).any()
+        ):
             raise ValueError(f"loc must be 0 for {type(data).__name__}, whose θ can only be scaled")
         if isinstance(data, PoissonData):
             return Gamma(mean=self.scale), {"scale": "mean"}
@@ -56,11 +60,15 @@ class LocationScale(Family):
         if any(isinstance(value, Linear | None) for value in values.values()):
             first = family._estimate(data, None, tol, None)
             values = {name: first.parameters[source] for name, source in sources.items()}
-            frame = first.prior._replace(rule=None) if isinstance(first.prior, Conditional) else None
+            frame = (
+                first.prior._replace(rule=None) if isinstance(first.prior, Conditional) else None
+            )
         else:
-            check_lengths({name: value for name, value in values.items() if value.ndim}, False, data)
+            check_lengths(
+                {name: value for name, value in values.items() if value.ndim}, False, data
+            )
         rule = _Shifting._unchecked(None, values.get("loc"), values["scale"])
-        options = {"like": data, "estimated": self.scale is None}
+        options: Any = {"like": data, "estimated": self.scale is None}
         rule, standard, change = in_float64(_standardised, rule, frame, data, **options)
 
         if isinstance(init, Conditional) and isinstance(init.rule, _Shifting):
@@ -94,16 +102,22 @@ class _Shifting(Rule):
         return self._replace(base=self.base._with_core(change))  # type: ignore[union-attr]
 
 
-def _standardised(rule: _Shifting, frame: Conditional | None, data: Data, *, estimated: bool) -> Tree:
+def _standardised(
+    rule: _Shifting, frame: Conditional | None, data: Data, *, estimated: bool
+) -> Tree:
     """The rule as used, the data about u, and what that takes from the log-likelihood."""
     xp, (rule, frame, data) = namespace(), fetch((rule, frame, data))
     weights = usable_weights(data._model(), data._rows())
     if estimated:  # A normal prior may collapse where the base would not, and any unit serves then.
         unit = xp.where(weights > 0, data.columns[1], xp.inf).min() if rule.loc is not None else 1.0
         rule = rule._replace(scale=xp.where(rule.scale == 0, unit, rule.scale))
-    moved = rule._at(None) if frame is None else frame._replace(rule=rule)._given(data.covariates)
+    moved: Any = (
+        rule._at(None) if frame is None else frame._replace(rule=rule)._given(data.covariates)
+    )
     loc, scale = xp.zeros(()) if moved.loc is None else moved.loc, moved.scale
-    scale = xp.where(passes([Location.check("loc", loc), Positive.check("scale", scale)], "row"), scale, xp.nan)
+    scale = xp.where(
+        passes([Location.check("loc", loc), Positive.check("scale", scale)], "row"), scale, xp.nan
+    )
     first, second, *others = data.columns
     if isinstance(data, PoissonData):
         return rule, data._replace(columns=(first, second * scale)), xp.zeros(())

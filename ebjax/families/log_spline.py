@@ -16,7 +16,7 @@ from ..solvers.objective import Objective
 from ..solvers.search import Starts
 from ..solvers.status import Status
 from .base import Flags
-from .grid import OnGrid, even_grid, moved_to, regrown_evenly
+from .grid import OnGrid, moved_to
 from .pilot import pilot, stand_ins
 from .smooth import Marginal, Plan, Reading, SmoothFamily
 from .spline import natural_spline_basis
@@ -28,8 +28,8 @@ class LogSpline(OnGrid, SmoothFamily):
 
     Q is a natural cubic spline with `df` columns and knots at quantiles of the grid, each column
     centred and of length 1, as in deconvolveR. `spike` adds a first column that marks the grid
-    point nearest to it. `grid` is an array, or a number of evenly spaced points over the data's
-    range, or None to take that number from the data. The fitted prior is a `Discrete`.
+    point nearest to it. `grid` is as for `NPMLE`; a default grid is uneven, so each of its weights
+    is also in proportion to the spacing there. The fitted prior is a `Discrete`.
     """
 
     _static = ("size", "df")
@@ -63,22 +63,32 @@ class LogSpline(OnGrid, SmoothFamily):
         return init
 
     def _terms(self, model: Data, grid: Array) -> "_Penalised":
-        xp, basis = namespace(), natural_spline_basis(grid, self.df)
+        xp, places, widths = namespace(), grid, namespace().ones(len(grid))
+        if self.atoms is None:
+            grid = xp.broadcast_to(
+                grid, max(len(grid), self.df + 1)
+            )  # Equal estimates give one point.
+            # The spline is a density along the stretches that hold data, with the gaps closed.
+            steps = xp.diff(grid)
+            widths = xp.minimum(xp.append(steps[0], steps), xp.append(steps, steps[-1]))
+            widths = xp.where(widths.min() > 0, widths, 1.0)
+            places = xp.cumsum(widths) - widths / 2
+        basis = natural_spline_basis(places, self.df)
         if self.spike is not None:
             marked = xp.arange(len(grid)) == xp.abs(grid - self.spike).argmin()
             # A default grid moves its nearest point onto the spike.
             grid = xp.where(marked, self.spike, grid) if self.atoms is None else grid
             basis = xp.concatenate([marked[:, None], basis], axis=1)
-        return _Penalised._unchecked(model, len(grid), grid, basis, self.penalty)
+        return _Penalised._unchecked(model, len(grid), grid, basis, xp.log(widths), self.penalty)
 
     def _objective(self, data: Data, context: Tree) -> tuple["_Penalised", Rows]:
         model, rows = data._model(), data._rows()
-        grid = regrown_evenly(model, rows, context[0]) if self.atoms is None else self.atoms
+        grid = self._regrown(model, rows, context[0])
         return self._terms(model, grid), rows
 
     def _plan(self, data: Data, rows: Rows, seen: Survey, init: Tree, solver: Solver) -> Plan:
         xp, model = namespace(), data._model()
-        grid, coarse, origin = self._grid(even_grid, model, rows, seen)
+        grid, coarse, origin = self._grid(model, rows, seen)
         terms = self._terms(model, grid)
         grid, basis = terms.grid, terms.basis
         sample, cells = stand_ins(model, rows, seen)
@@ -89,7 +99,7 @@ class LogSpline(OnGrid, SmoothFamily):
 
         def nearest(atoms: Array, weights: Array, floor: float) -> Array:
             """The coordinates whose log weights best match some given ones."""
-            logs = xp.log(moved_to(grid, atoms, weights) + floor)
+            logs = xp.log(moved_to(grid, atoms, weights) + floor) - terms.offset
             centred = basis - basis.mean(axis=0)
             gram = centred.T @ centred + 1e-12 * xp.eye(basis.shape[1])
             return terms.coordinates(xp.linalg.solve(gram, centred.T @ logs))
@@ -114,6 +124,7 @@ class _Penalised(Marginal):
     finished = True
     grid: Array
     basis: Array
+    offset: Array
     penalty: Array
 
     def alpha(self, coordinates: Array) -> Array:
@@ -125,7 +136,7 @@ class _Penalised(Marginal):
         return alpha * (alpha @ alpha * len(self.grid) + 1e-300) ** -0.25
 
     def law(self, coordinates: Array) -> Discrete:
-        logs = self.basis @ self.alpha(coordinates)
+        logs = self.offset + self.basis @ self.alpha(coordinates)
         weights = namespace().exp(logs - logs.max())
         return Discrete._unchecked(self.grid, weights / weights.sum())
 

@@ -85,7 +85,8 @@ class Normal(Parametric):
         excess = (squares + count * ((mean - loc) / se) ** 2) / freedom - 1
         scale = se * xp.sqrt(xp.where((excess > 0) & (freedom > 0), excess, 0.0))
         links = {"loc": Location(mean, se + scale), "scale": Scale(unit=se)}
-        terms = self._terms(model, context := (links, {}, None))
+        context: Tree = links, {}, None
+        terms = self._terms(model, context)
         optimum = terms.coordinates({"loc": mean, "scale": scale})
         # Two rows with the data's variance have exactly its likelihood, measured from its mean.
         x = se * xp.sqrt(squares / count) * xp.asarray([-1.0, 1.0])

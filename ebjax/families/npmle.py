@@ -14,7 +14,7 @@ from ..dist import Discrete, Distribution, Mixture, Normal
 from ..solvers.mixture import MixtureSolver
 from ..solvers.weight_terms import WeightTerms
 from .base import Fitted
-from .grid import OnGrid, default_grid, moved_to, regrown
+from .grid import OnGrid, moved_to
 from .links import Scale
 from .pilot import pilot
 from .survey import survey
@@ -45,9 +45,12 @@ class NPMLE(OnGrid, MixtureFamily):
         xp, model, rows = namespace(), data._model(), resident(data._rows())
         checks = self._checks(model)
         seen = survey(data, rows)
-        grid, coarse, shares = self._grid(default_grid, model, rows, seen)
+        grid, coarse, shares = self._grid(model, rows, seen)
         valid = ~seen.invalid & passes([*checks, model._unsuitable(grid, "grid")])
-        weighing, layout = Weighing(model, rows, seen, solver, tol, valid), self._layout(model, rows, grid)
+        weighing, layout = (
+            Weighing(model, rows, seen, solver, tol, valid),
+            self._layout(model, rows, grid),
+        )
         if isinstance(init, Distribution):
             init = moved_to(grid, *self._masses(init))  # type: ignore[misc]
         # Peaks of the gradient are found between neighbours, so the solver needs sorted atoms.
@@ -59,7 +62,7 @@ class NPMLE(OnGrid, MixtureFamily):
 
     def _objective(self, data: Data, context: Tree) -> tuple[WeightTerms, Rows]:
         model, rows = data._model(), data._rows()
-        grid = regrown(model, rows, context) if self.atoms is None else self.atoms
+        grid = self._regrown(model, rows, context)
         return WeightTerms._unchecked(self._layout(model, rows, grid), None, None), rows
 
 
@@ -113,7 +116,9 @@ class SmoothNPMLE(NPMLE):
         xp, bandwidth = namespace(), self.bandwidth
         if bandwidth is None and isinstance(model, ScaledData):
             units = pilot(model, rows, model._domain)
-            count = xp.maximum(fetch(xp.where(units.shares > 0, rows.weights, 0.0)).sum(), (units.shares > 0).sum())
+            count = xp.maximum(
+                fetch(xp.where(units.shares > 0, rows.weights, 0.0)).sum(), (units.shares > 0).sum()
+            )
             bandwidth = units.noise * (4 / count) ** 0.25
         if self.bandwidth is None:
             spacing = xp.median(xp.diff(xp.sort(grid))) if len(grid) > 1 else 0.0

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import jax
 
 from .._numerics.arrays import Check, as_array, raise_first
-from .._numerics.pytree import Array, Record, Tree
+from .._numerics.pytree import Record, Tree
 from .._numerics.staging import fetch, is_traced, namespace
 from .._numerics.units import Rows
 from ..data.base import Data
@@ -20,7 +20,7 @@ from ..solvers.search import Starts
 from ..solvers.status import Status
 from .base import Flags
 from .linear import Linear, covariate_means, design
-from .links import Link, Location
+from .links import Link
 from .pilot import Pilot, pilot, stand_ins, subsample, usable_weights
 from .regression import LinearRule, RegressionTerms
 from .smooth import Plan, Reading, SmoothFamily
@@ -102,7 +102,9 @@ class Parametric(SmoothFamily):
     def _initial(self, init: Any) -> Tree:
         if init is None:
             return None
-        if not isinstance(init, Distribution) or (init._units() is not None and not self._varying()):
+        if not isinstance(init, Distribution) or (
+            init._units() is not None and not self._varying()
+        ):
             raise ValueError(f"init must be an earlier fit or one prior, not {init!r}")
         if jax.eval_shape(self._start_values, init) is None:
             raise ValueError(f"init must be a prior of {type(self).__name__}, not {init!r}")
@@ -119,7 +121,9 @@ class Parametric(SmoothFamily):
         links, designs, frame = context
         if not (self._linear() or self._varying()):
             return ParametricTerms._unchecked(model, width, self, links)
-        return RegressionTerms._unchecked(model, width, self, links, designs, frame, self._varying())
+        return RegressionTerms._unchecked(
+            model, width, self, links, designs, frame, self._varying()
+        )
 
     def _rows(self, data: Data, rows: Rows) -> Rows:
         if not (self._linear() or self._varying()):
@@ -137,7 +141,7 @@ class Parametric(SmoothFamily):
         checks = self._checks() + self._model_checks(model)
         sample, cells = stand_ins(model, rows, seen, cheap=has_closed_form(model, self._component))
         guide = pilot(model, sample, self._support())
-        context = self._scaled_links(guide), {}, None
+        context: Tree = self._scaled_links(guide), {}, None
         terms = self._terms(model, context)
         starts = Starts(terms.coordinates(self._candidates(guide)), self._peaks)
         start = None if init is None else terms.coordinates(self._start_values(init) or {})
@@ -151,7 +155,9 @@ class Parametric(SmoothFamily):
         weights, designs, frame = usable_weights(model, rows), {}, None
         if columns := {name: line._positions(data, name) for name, line in self._linear().items()}:
             if (size := sum(map(len, columns.values())) + len(self._free())) > DENSE_COORDINATES:
-                raise ValueError(f"covariates: {size} coefficients are past the limit of {DENSE_COORDINATES}")
+                raise ValueError(
+                    f"covariates: {size} coefficients are past the limit of {DENSE_COORDINATES}"
+                )
             centre, offsets = covariate_means(fetch(data.covariates), weights)
             for name, chosen in columns.items():
                 designs[name], redundant = design(data, chosen, centre, offsets, weights)
@@ -159,7 +165,9 @@ class Parametric(SmoothFamily):
             used = tuple(sorted({index for chosen in columns.values() for index in chosen}))
             frame = Conditional._unchecked(None, centre, data.covariate_names, used)
         rows = self._rows(data, rows)
-        sample = subsample(rows._replace(weights=weights), cheap=has_closed_form(model, self._component))
+        sample = subsample(
+            rows._replace(weights=weights), cheap=has_closed_form(model, self._component)
+        )
         (own, covariates, varying), counts = sample
         guide, slopes = pilot(model, Rows(own, counts), self._support()), None
 
@@ -171,15 +179,16 @@ class Parametric(SmoothFamily):
             precisions = guide.shares / (1 + (guide.errors / guide.noise) ** 2)
             gram = (matrix.T * precisions) @ matrix
             gram += 1e-12 * gram[0, 0] * xp.eye(len(gram))
-            slopes = xp.linalg.solve(gram, (matrix.T * precisions) @ (guide.estimates - guide.centre()))[1:]
+            slopes = xp.linalg.solve(
+                gram, (matrix.T * precisions) @ (guide.estimates - guide.centre())
+            )[1:]
             guide = guide._replace(estimates=guide.estimates - matrix[:, 1:] @ slopes)
         common = self._replace(**dict.fromkeys([*designs, *varying]))
         context = common._scaled_links(guide), designs, frame
         terms = self._terms(model, context)
         candidates = terms.coordinates(common._candidates(guide))
         if slopes is not None:
-            assert isinstance(link := context[0]["loc"], Location)
-            shift = xp.concatenate([xp.zeros(1), slopes / link.unit])
+            shift = xp.concatenate([xp.zeros(1), slopes / terms.links["loc"].unit])
             candidates += xp.append(shift, xp.zeros(candidates.shape[-1] - len(shift)))
         start = None if init is None else terms.coordinates(self._start_values(init) or {})
         objective = Objective(self._maximand(terms._replace(varying={})), rows, seen.total_weight)
@@ -189,20 +198,21 @@ class Parametric(SmoothFamily):
 
     def _reading(self, plan: Plan, summit: Summit, seen: Survey) -> Reading:
         xp, free, linear = namespace(), self._free(), self._linear()
-        assert isinstance(terms := plan.terms, ParametricTerms)
+        terms: Any = plan.terms
         flat = flat_coordinates(plan.objective._replace(rows=plan.sample, cells=None), summit)
         slight = terms.parts(xp.abs(xp.diagonal(summit.at.hessian)) < FLAT_CURVATURE)
         at, flats = self._settled(terms.parts(summit.coordinates), terms.parts(flat))
         ends = {}
         for name in free:
-            link = terms.links[name]
+            link, runaway = terms.links[name], slight[name] & (xp.abs(at[name]).max() > _RUNAWAY)
             # A parameter that the data pin has no say through its coordinate, yet is identified.
             if name in linear:
-                ends[name] = link.pinned | (slight[name] & (xp.abs(at[name]).max() > _RUNAWAY))
+                ends[name] = link.pinned | runaway
                 flats[name] = slight[name] & ~ends[name]
             else:
                 flats[name] = flats[name] & ~link.pinned
-                ends[name] = (link.pinned | (at[name] == link.nearest_boundary(at[name]))) & ~flats[name]
+                reached = (at[name] == link.nearest_boundary(at[name])) | runaway
+                ends[name] = (link.pinned | reached) & ~flats[name]
         boundary, unidentified = (
             Flags(names=free, mask=stacked([flags[name].any() for name in free]).astype(bool))
             for flags in (ends, flats)
@@ -234,4 +244,6 @@ def check_lengths(varying: Values, linear: bool, data: Data) -> None:
         if len(value) != len(data):
             raise ValueError(f"{name} has shape {value.shape}, for {len(data)} units")
         if linear:
-            raise ValueError(f"{name} varies by unit, which cannot go with Linear(); make it a covariate")
+            raise ValueError(
+                f"{name} varies by unit, which cannot go with Linear(); make it a covariate"
+            )

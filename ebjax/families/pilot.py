@@ -33,7 +33,9 @@ class Pilot(NamedTuple):
         """The best linear estimate of the prior's mean, for each value of its sd."""
         xp = namespace()
         spread = xp.asarray(spread)[..., None]
-        precisions = self.shares * (self.finest / self.errors) ** 2 / (1 + (spread / self.errors) ** 2)
+        precisions = (
+            self.shares * (self.finest / self.errors) ** 2 / (1 + (spread / self.errors) ** 2)
+        )
         # Measured from one of the estimates, equal estimates give their value exactly.
         origin = self.estimates[precisions.reshape(-1, len(self.shares))[0].argmax()]
         return origin + precisions @ (self.estimates - origin) / precisions.sum(axis=-1)
@@ -142,7 +144,8 @@ def pilot(model: Data, rows: Rows, support: tuple[Array, Array]) -> Pilot:
         xp.where(usable, estimates, 0.0),
         xp.where(usable, errors, 1e300),
         shares / shares.sum(),
-        model._domain[0] > -xp.inf, isinstance(model, NormalData),
+        model._domain[0] > -xp.inf,
+        isinstance(model, NormalData),
     )
     if not isinstance(model, ScaledData):
         return found

@@ -64,18 +64,24 @@ class RegressionTerms(ParametricTerms):
 
     def coordinates(self, values: Values) -> Array:
         xp, own = namespace(), []
-        shape = xp.broadcast_shapes(*(xp.shape(v) for v in values.values() if not isinstance(v, Coefficients)))
+        shape = xp.broadcast_shapes(
+            *(xp.shape(v) for v in values.values() if not isinstance(v, Coefficients))
+        )
         for name, size in self.sizes().items():
             link, value, slopes = self.links[name], values[name], xp.zeros(size - 1)
             if isinstance(value, Coefficients):
                 design = self.designs.get(name)
                 if design is None or design.columns != value.columns:
-                    raise ValueError(f"init: its {name} depends on other covariates than this fit's")
+                    raise ValueError(
+                        f"init: its {name} depends on other covariates than this fit's"
+                    )
                 level = value.level + (design.centre - value.centre) @ value.slopes
                 first = (level - link.natural(0.0)) / link.stretch
                 slopes = xp.linalg.solve(design.whitening, value.slopes) / link.stretch
             else:
-                first = (link.predictor if name in self.designs else link.coordinate)(xp.asarray(value))
+                first = (link.predictor if name in self.designs else link.coordinate)(
+                    xp.asarray(value)
+                )
             own += [xp.broadcast_to(part, shape) for part in (first, *slopes)]
         return stacked(own, shape)
 
@@ -87,8 +93,16 @@ class RegressionTerms(ParametricTerms):
         if self.frame is not None:
             covariates = jnp.where(counted[:, None], covariates, self.frame.centre)
         ones = jnp.ones((len(weights), 1))
-        designs = {n: self.designs[n].matrix(covariates) if n in self.designs else ones for n in self.sizes()}
-        return columns, weights, designs, {n: jnp.where(counted, v, 0.5) for n, v in varying.items()}
+        designs = {
+            n: self.designs[n].matrix(covariates) if n in self.designs else ones
+            for n in self.sizes()
+        }
+        return (
+            columns,
+            weights,
+            designs,
+            {n: jnp.where(counted, v, 0.5) for n, v in varying.items()},
+        )
 
     def predictors(self, coordinates: Array, designs: Values, rows: int) -> Array:
         own = [designs[name] @ part for name, part in self.parts(coordinates).items()]
@@ -100,7 +114,9 @@ class RegressionTerms(ParametricTerms):
         for name, predictor in zip(self.sizes(), predictors, strict=True):
             link = self.links[name]
             linear = name in self.designs
-            inner[name] = link.from_natural(link.natural(predictor)) if linear else link.inner(predictor)
+            inner[name] = (
+                link.from_natural(link.natural(predictor)) if linear else link.inner(predictor)
+            )
         return inner
 
     def _log_marginal(self, predictors: Array, varying: Values, row: Tree) -> Array:
@@ -121,9 +137,16 @@ class RegressionTerms(ParametricTerms):
         def bends(predictors: Array, *unit: Tree) -> Array:
             return second_order(lambda at: self._log_marginal(at, *unit), predictors)[2]
 
-        each = jax.vmap(bends, out_axes=2)(self.predictors(coordinates, designs, len(weights)), varying, columns)
+        each = jax.vmap(bends, out_axes=2)(
+            self.predictors(coordinates, designs, len(weights)), varying, columns
+        )
         each, matrices = jnp.where(weights > 0, each * weights, 0.0), list(designs.values())
-        return jnp.block([[(a.T * each[i, j]) @ b for j, b in enumerate(matrices)] for i, a in enumerate(matrices)])[None]
+        return jnp.block(
+            [
+                [(a.T * each[i, j]) @ b for j, b in enumerate(matrices)]
+                for i, a in enumerate(matrices)
+            ]
+        )[None]
 
     def precisions(self, coordinates: Array, block: Rows) -> tuple[Array, Array, Array]:
         columns, weights, designs, varying = self.units(block)

@@ -88,9 +88,15 @@ class SmoothFamily(Family):
 
         converged = summit.gap <= tol
         status = xp.where(converged, fault, solver._status(converged, summit.steps))
-        status = xp.where(possible, status, xp.where(valid, Status.IMPOSSIBLE_DATA, Status.INVALID_INPUT))
-        results = jax.tree.map(lambda a: xp.where(possible, a, xp.nan), plan.terms.results(coordinates))
-        report = Report(summit.gap * seen.total_weight, converged, status, summit.steps, boundary, unidentified)
+        status = xp.where(
+            possible, status, xp.where(valid, Status.IMPOSSIBLE_DATA, Status.INVALID_INPUT)
+        )
+        results = jax.tree.map(
+            lambda a: xp.where(possible, a, xp.nan), plan.terms.results(coordinates)
+        )
+        report = Report(
+            summit.gap * seen.total_weight, converged, status, summit.steps, boundary, unidentified
+        )
         optimum = Optimum(free, plan.context, converged)
         return Solved(coordinates, summit.at.log_likelihood, results), (optimum, report)
 

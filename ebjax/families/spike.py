@@ -17,7 +17,7 @@ from .pilot import Pilot
 from .terms import Values
 
 _SCALE_RUNGS = 16
-_SLAB_SHARES = 0.85, 0.3
+_SLAB_SHARES = 0.95, 0.6, 0.2
 # A spike can sit on any crowd of units, or on one precise unit.
 _CROWDS, _PRECISE_UNITS = 48, 16
 
@@ -30,9 +30,13 @@ def _excess_sd(guide: Pilot, loc: Array, spread: Array) -> Array:
     xp = namespace()
     signal = 1 / (1 + (guide.errors / spread) ** 2)
     weights = guide.shares * signal
-    excess = (weights * (signal * ((guide.estimates - loc) / spread) ** 2 + signal - 1)) @ xp.ones(len(guide.shares))
+    excess = (weights * (signal * ((guide.estimates - loc) / spread) ** 2 + signal - 1)) @ xp.ones(
+        len(guide.shares)
+    )
     least = (guide.noise / spread) ** 2 * xp.where(guide.shares > 0, guide.shares, 1.0).min() ** 0.5
-    return spread * xp.sqrt(xp.maximum((excess / ((signal * signal) @ guide.shares))[:, None], least))
+    return spread * xp.sqrt(
+        xp.maximum((excess / ((signal * signal) @ guide.shares))[:, None], least)
+    )
 
 
 class _SpikeAndSlab(Parametric):
@@ -57,7 +61,7 @@ class _SpikeAndSlab(Parametric):
         return dist.Mixture._unchecked(namespace().stack(pi0, axis=-1), components)
 
     def _parameters_of(self, prior: Any) -> Values | None:
-        parts = prior._listed() if isinstance(prior, dist.Mixture) else ()
+        parts: Any = prior._listed() if isinstance(prior, dist.Mixture) else ()
         if tuple(map(type, parts)) != (dist.PointMass, self._slab):
             return None
         return {"loc": parts[0].loc, "pi0": prior.weights[0], "scale": parts[1].scale}
@@ -67,20 +71,31 @@ class _SpikeAndSlab(Parametric):
         return {"loc": Location(centre, guide.reach(centre)), "pi0": Share(0.5), "scale": scale}
 
     def _candidates(self, guide: Pilot) -> Values:
-        """The model without a slab, a ladder of scales, and if `loc` is free, places for the spike."""
+        """No slab, then a ladder of scales, and if `loc` is free, places for the spike."""
         xp, centre = namespace(), guide.centre() if self.loc is None else self.loc
-        spreads, first = guide.spreads(centre, _SCALE_RUNGS)[:, None], xp.arange(_SCALE_RUNGS)[:, None] == 0
+        spreads, first = (
+            guide.spreads(centre, _SCALE_RUNGS)[:, None],
+            xp.arange(_SCALE_RUNGS)[:, None] == 0,
+        )
         if self.pi0 is None:
             # Without a slab its scale is free, and one near the noise lets a faint slab show.
             spreads = xp.where(first, guide.noise, spreads)
             matching = xp.minimum((_excess_sd(guide, centre, spreads) / spreads) ** 2, 1.0)
-            share = xp.where(first, 0.0, matching * xp.asarray([1.0, 0.2]))
+            share = xp.where(
+                first, 0.0, matching * xp.asarray([1.0, 0.2, 0.5][: 2 + (self.loc is None)])
+            )
         else:
             share = 1 - self.pi0
         scale, loc = spreads / self._slab_size, centre
         if self.loc is None:
-            loc = guide._replace(normal=False).centres(xp.where(first, 0.0, spreads)[:, 0])
-            loc -= self._slab_mean * share * scale * xp.asarray([1.0, 0.0])
+            mean = guide.centre(xp.where(first, 0.0, spreads))
+            loc = xp.concatenate(xp.broadcast_arrays(mean, centre, guide.quantiles(0.5)), axis=1)
+            loc -= self._slab_mean * share * scale * xp.asarray([1.0, 0.0, 0.0])
+        elif self._slab_mean:
+            # A one-sided slab far narrower than the noise still shows, by shifting the mean.
+            narrow, shift = xp.arange(_SCALE_RUNGS)[:, None] == 1, guide.centre() - self.loc
+            narrow &= (shift > 0) & (shift < scale)
+            scale, share = xp.where(narrow, shift, scale), xp.where(narrow, 1.0, share)
         ladder = xp.broadcast_arrays(loc, share, scale)
         if self.loc is None:
             places = xp.broadcast_arrays(*self._places(guide))
@@ -97,7 +112,7 @@ class _SpikeAndSlab(Parametric):
         spread = guide.reach(guide.centre()) * xp.ones_like(loc)
         for _ in range(3):
             spread = _excess_sd(guide, loc, spread)
-        shares = xp.asarray(_SLAB_SHARES) if self.pi0 is None else xp.full(2, 1 - self.pi0)
+        shares = xp.asarray(_SLAB_SHARES) if self.pi0 is None else xp.full(3, 1 - self.pi0)
         return loc, shares, spread / xp.sqrt(xp.maximum(shares, 1e-4)) / self._slab_size
 
     def _settled(self, coordinates: Values, flat: Values) -> tuple[Values, Values]:

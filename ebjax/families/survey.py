@@ -60,7 +60,8 @@ class _Accumulate:
     constants: bool
 
     def __call__(self, model: Data, seen: Survey, block: Rows) -> tuple[Survey, None]:
-        invalid = model._invalid(block, fitting=True)
+        block, real = Rows(block.columns[0], block.weights), block.columns[1]
+        invalid = model._invalid(block, fitting=True) & real  # Padding need not be valid.
         columns, weights = model._screened(block)
         counted = weights > 0
         peaks = jnp.where(counted, weights * model._log_peak(*columns), 0.0)
@@ -93,6 +94,7 @@ def survey(data: Data, rows: Rows, *, constants: bool = True) -> Survey:
     """
     progress.begin("checking", rows.size)
     step = _Accumulate(constants)
+    rows = rows._replace(columns=(rows.columns, np.broadcast_to(True, rows.size)))
     seen, _ = fold_units(
         step, data._model(), _nothing(), rows, merge=_merge, keep=False, plain=True
     )

@@ -83,7 +83,9 @@ class Restricted(Terms):
         size = self.inner.sizes()["loc"]
         if size == 1:
             return sums[0] - jnp.log(sums[1]) / 2
-        return sums[0] - jnp.log(jnp.diagonal(jnp.linalg.cholesky(sums[1:].reshape(size, size)))).sum()
+        return (
+            sums[0] - jnp.log(jnp.diagonal(jnp.linalg.cholesky(sums[1:].reshape(size, size)))).sum()
+        )
 
     def nearest_boundary(self, coordinates: Array) -> Array:
         return self.inner.nearest_boundary(coordinates)

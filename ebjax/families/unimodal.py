@@ -73,7 +73,9 @@ class _AroundMode(MixtureFamily):
 
     def _objective(self, data: Data, context: Tree) -> tuple[WeightTerms, Rows]:
         (centre, sized), rows = context, data._rows()
-        ladder = self._layout(data._model(), rows, centre)._replace(rungs=sized.rungs, shown=sized.shown)
+        ladder = self._layout(data._model(), rows, centre)._replace(
+            rungs=sized.rungs, shown=sized.shown
+        )
         return WeightTerms._unchecked(ladder, self.extra_nulls, None), rows
 
     def _solve(self, weighing: Weighing, ladder: Ladder, loc: Array, init: Tree) -> driver.Outcome:
@@ -99,7 +101,9 @@ class _AroundMode(MixtureFamily):
         aim = tol / 2 if weighing.rows.size >= MANY_ROWS else xp.minimum(tol / 2, 1e-16)
         blank = driver.failure(Status.INVALID_INPUT, len(ladder.at(loc)[1][0]))
         exact, ends = weighing._replace(tol=tol / 2), weighing.model._domain
-        loc, gap, outcome = profile.polish(lambda loc: at(exact, loc, init), loc, bend, ends, aim, blank)
+        loc, gap, outcome = profile.polish(
+            lambda loc: at(exact, loc, init), loc, bend, ends, aim, blank
+        )
         stalled = outcome.converged & ~(gap <= tol / 2)
         status = xp.where(stalled, Status.STALLED, outcome.status)
         return loc, outcome._replace(converged=outcome.converged & ~stalled, status=status)

@@ -50,7 +50,9 @@ def _all_atoms_matter(primals: tuple[Array], _: tuple[Array]) -> tuple[Array, Ar
     return jnp.full((), primals[0].size, float), jnp.zeros(())
 
 
-def _on_support(whole: Distribution, units: int, run: Callable[[Distribution], T], fitted: bool) -> T:
+def _on_support(
+    whole: Distribution, units: int, run: Callable[[Distribution], T], fitted: bool
+) -> T:
     """`run` on the prior without most of the atoms or components that have no mass."""
     cores: list[Any] = []
     whole._with_core(cores.append)
@@ -68,12 +70,19 @@ def _on_support(whole: Distribution, units: int, run: Callable[[Distribution], T
     if is_eager():
         held = int(np.count_nonzero(prior.weights))
         # A large pass is worth compiling for nearly its exact width.
-        return trimmed(round_up(held, 32 if discrete else 8) if units < MANY_ROWS else held + -held % 4)
+        return trimmed(
+            round_up(held, 32 if discrete else 8) if units < MANY_ROWS else held + -held % 4
+        )
     if units < _MANY_TRACED_UNITS:
         return run(whole)
     # Weights that a fit left at 0 stay there as its inputs move.
     needed = _atoms_that_matter(jax.lax.stop_gradient(prior.weights) if fitted else prior.weights)
-    return with_capacity(needed, 64 if discrete else 12 if len(prior.weights) <= 32 else 20, len(prior.weights), trimmed)
+    return with_capacity(
+        needed,
+        64 if discrete else 12 if len(prior.weights) <= 32 else 20,
+        len(prior.weights),
+        trimmed,
+    )
 
 
 def _unsuitable_atoms(prior: Discrete, model: Data) -> Check:
@@ -135,7 +144,7 @@ class _Kernel:
         def one(row: Tree, informative: Array, invalid: Array, varying: Tree, own: Tree) -> Tree:
             source = common
             if not self.checked:
-                # A failed fit's NaN must not reach, through a cotangent of 0, data that others share.
+                # A failed fit's NaN must not reach shared data through a cotangent of 0.
                 failed = [jnp.isnan(leaf).any() for leaf in jax.tree.leaves(common)]
                 invalid |= jnp.asarray([False, *failed]).any()
                 source = jax.tree.map(lambda leaf: jnp.where(jnp.isnan(leaf), 0.5, leaf), common)
@@ -216,5 +225,13 @@ def for_each_unit(
     if is_eager() and summaries.flagged(UNSUITABLE).any():
         raise ValueError(f"prior: {model._outside_domain(type(prior).__name__)}")
     if is_eager() and summaries.flagged(INVALID).any():
-        raise_first([Check(np.asarray(summaries.flagged(INVALID)), "data", "gets an invalid prior from its covariates")])
+        raise_first(
+            [
+                Check(
+                    np.asarray(summaries.flagged(INVALID)),
+                    "data",
+                    "gets an invalid prior from its covariates",
+                )
+            ]
+        )
     return summaries

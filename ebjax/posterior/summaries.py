@@ -130,7 +130,9 @@ class Posterior(Record):
         self, summary: LawSummary, own: Tree = None, shared: Tree = None, width: int = 0
     ) -> Tree:
         args = self.prior, self.data, own, shared
-        return in_float64(summarise, *args, like=self.data, summary=summary, width=width, fitted=self._fitted)
+        return in_float64(
+            summarise, *args, like=self.data, summary=summary, width=width, fitted=self._fitted
+        )
 
 
 def posterior(prior: Distribution, data: Data) -> Posterior:
@@ -173,7 +175,14 @@ def _blanked(values: Tree, undefined: Array) -> Tree:
 
 
 def summarise(
-    prior: Distribution, data: Data, own: Tree, shared: Tree, *, summary: Summary, width: int, fitted: bool = False
+    prior: Distribution,
+    data: Data,
+    own: Tree,
+    shared: Tree,
+    *,
+    summary: Summary,
+    width: int,
+    fitted: bool = False,
 ) -> Tree:
     own = jax.tree.map(lambda array: namespace().broadcast_to(array, len(data)), own)
     summaries = for_each_unit(summary, prior, data, own, shared, width, fitted)

@@ -45,7 +45,7 @@ def _shares(groups: tuple[Group, ...], logs: list[Array]) -> tuple[list[Array], 
     pairs = list(zip(groups, logs, strict=True))
     # The likelihood may be undefined where the prior has no mass.
     logs = [jnp.where(jnp.isnan(own) & (g.weights == 0), -jnp.inf, own) for g, own in pairs]
-    shift = -jnp.inf
+    shift: Array = -jnp.inf
     for group, own in zip(groups, logs, strict=True):
         held = jnp.where(group.weights > 0, jax.lax.stop_gradient(own), -jnp.inf)
         shift = jnp.maximum(shift, held.max())
@@ -76,7 +76,7 @@ def log_marginal(prior: Law, model: Data, *row: Array) -> Array:
 
 
 def _unless_uninformative(given: Group, prior: Group, informative: Array) -> list[Group]:
-    if jax.tree.structure(given) == jax.tree.structure(prior):
+    if len({jax.tree.structure(given), jax.tree.structure(prior)}) == 1:
         return [jax.tree.map(lambda a, b: jnp.where(informative, a, b), given, prior)]
     return [
         Group(jnp.where(informative, given.weights, 0.0), given.components),

@@ -13,6 +13,7 @@ from .objective import DENSE_COORDINATES, Expansion, Objective
 ROUNDING_GAP = 1e-14
 FLAT_CURVATURE, _LEAST_CURVATURE = 1e-9, 1e-12
 _NEGLIGIBLE, _SETTLED_GAP = 1e-12, 1e-4
+_MAX_VISITS = 400
 _LONGEST_STEP, _SHORTEST_LENGTH = 3.0, 1e-9
 
 
@@ -108,7 +109,9 @@ def climb(
 
     def newton_trial(state: _State) -> tuple[Array, Array, Array]:
         size = xp.abs(state.model.step).max(initial=0.0)
-        trial = state.coordinates + state.length * state.model.step / xp.maximum(size / state.radius, 1.0)
+        trial = state.coordinates + state.length * state.model.step / xp.maximum(
+            size / state.radius, 1.0
+        )
         trial = xp.where(state.visits > 0, _snapped(objective, trial, state.at), trial)
         return trial, (state.visits > 0).astype(int), state.patience
 
@@ -132,23 +135,39 @@ def climb(
             level & (model.gap < state.model.gap / 2)
         )
         counts = state.steps + taken, state.visits + 1, patience
-        full = (state.length == 1) & (xp.abs(trial - state.coordinates).max(initial=0.0) > 0.99 * state.radius)
+        full = (state.length == 1) & (
+            xp.abs(trial - state.coordinates).max(initial=0.0) > 0.99 * state.radius
+        )
         radius = xp.where(full & ~leaping, 2 * state.radius, _LONGEST_STEP)
         shorter = xp.where(leaping, 1.0, state.length / 4)
         return branch(
             (state.visits == 0) | (better & (model.gap < xp.inf)),
             lambda: _State(trial, at, model, xp.ones(()), radius, *counts),
-            lambda: _State(state.coordinates, state.at, state.model, shorter, state.radius, *counts),
+            lambda: _State(
+                state.coordinates, state.at, state.model, shorter, state.radius, *counts
+            ),
         )
 
     def proceed(state: _State) -> Array:
         unfinished = (state.model.gap > aim) & (state.model.gap < state.patience)
-        able = (state.length > _SHORTEST_LENGTH) & (state.steps < max_steps)
+        able = (
+            (state.length > _SHORTEST_LENGTH)
+            & (state.steps < max_steps)
+            & (state.visits < _MAX_VISITS)
+        )
         return (state.visits == 0) | (unfinished & able)
 
     zero, vector, matrix = xp.zeros(()), xp.zeros(size), xp.zeros((size, size))
     nothing = Expansion(zero, vector, matrix, zero, vector), Model(vector, zero, matrix)
-    first = _State(start, *nothing, zero, zero + _LONGEST_STEP, xp.asarray(steps, int), xp.zeros((), int), zero + patience)
+    first = _State(
+        start,
+        *nothing,
+        zero,
+        zero + _LONGEST_STEP,
+        xp.asarray(steps, int),
+        xp.zeros((), int),
+        zero + patience,
+    )
     coordinates, at, model, _, _, steps, _, _ = while_loop(proceed, visit, first)
 
     trusted = (model.gap <= aim) & (xp.abs(model.step).max(initial=0.0) < 0.01)

@@ -90,5 +90,3 @@ def solve(
         cause = "has a likelihood that is NaN, infinite, or zero for every atom"
         raise_first([Check(np.asarray(bad)[offset:], argument, cause)])
     return outcome
-
-

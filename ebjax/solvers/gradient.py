@@ -33,14 +33,23 @@ class Gradient(Solver):
     seed: int
 
     def __init__(
-        self, optimizer: Any = None, max_steps: int = 5000, *, batch_size: int | None = None, seed: int = 0
+        self,
+        optimizer: Any = None,
+        max_steps: int = 5000,
+        *,
+        batch_size: int | None = None,
+        seed: int = 0,
     ) -> None:
         if not (optimizer is None or (hasattr(optimizer, "init") and hasattr(optimizer, "update"))):
             raise ValueError(f"optimizer must be like optax.adam(0.1), not {optimizer!r}")
-        if batch_size is not None and not (isinstance(batch_size, numbers.Integral) and batch_size > 0):
+        if batch_size is not None and not (
+            isinstance(batch_size, numbers.Integral) and batch_size > 0
+        ):
             raise ValueError(f"batch_size must be a whole number > 0 or None, not {batch_size!r}")
         if batch_size and optimizer is None:
-            raise ValueError("batch_size needs an optimizer for noisy gradients, like optax.adam(0.01)")
+            raise ValueError(
+                "batch_size needs an optimizer for noisy gradients, like optax.adam(0.01)"
+            )
         if not isinstance(seed, numbers.Integral):
             raise ValueError(f"seed must be a whole number, not {seed!r}")
         self.__dict__.update(optimizer=optimizer, batch_size=batch_size, seed=seed)

@@ -53,7 +53,9 @@ class _Columns(Layout):
         return weights
 
 
-def _solve(matrix: Array, weights: Array, init: Array, tol: Array, *, solver: MixtureSolver) -> Tree:
+def _solve(
+    matrix: Array, weights: Array, init: Array, tol: Array, *, solver: MixtureSolver
+) -> Tree:
     xp = namespace()
     weights = xp.broadcast_to(fetch(weights), matrix.shape[:1])
     bad = ~xp.isfinite(weights) | (weights < 0)
@@ -63,13 +65,17 @@ def _solve(matrix: Array, weights: Array, init: Array, tol: Array, *, solver: Mi
     rows = resident(Rows(matrix, weights))
     problem = Problem(_Lookup(), xp.arange(matrix.shape[1]), rows, weights.sum(), True)
     compress = functools.partial(by_members, problem)
-    outcome = driver.solve(problem, compress, solver, *fetch((init, tol)), valid=valid, argument="log_likelihoods")
+    outcome = driver.solve(
+        problem, compress, solver, *fetch((init, tol)), valid=valid, argument="log_likelihoods"
+    )
     coordinates, optimum = weight_optimum(outcome.weights, outcome.converged)
     report = {name: getattr(outcome, name) for name in ("gap", "converged", "status", "steps")}
     return Solved(coordinates, outcome.log_likelihood, outcome.weights), (optimum, report)
 
 
-def _tangents(solved: Solved, diagnostics: Tree, inputs_at: Any, moving: Tree, tangents: Tree) -> Solved:
+def _tangents(
+    solved: Solved, diagnostics: Tree, inputs_at: Any, moving: Tree, tangents: Tree
+) -> Solved:
     def objective_at(moving: Tree) -> Objective:
         matrix, weights, *_ = inputs_at(moving)
         rows = Rows(matrix, namespace().broadcast_to(weights, len(matrix)))
@@ -111,6 +117,8 @@ def mixture_weights(
     start = None if init is None else as_array("init", init)
     with progress_bar.shown(progress):
         inputs = matrix, counts, start, tolerance
-        solved, (_, report) = solve_implicitly(_solve, _tangents, *inputs, like=matrix, solver=solver)
+        solved, (_, report) = solve_implicitly(
+            _solve, _tangents, *inputs, like=matrix, solver=solver
+        )
     report["status"] = announce(report["status"], report["gap"])
     return MixtureFit(weights=solved.results, log_likelihood=solved.log_likelihood, **report)

@@ -63,7 +63,9 @@ def _table_rows(shared: Tree, block: Rows) -> tuple[Table, Array]:
 
 def tabulated(problem: Problem, size: int) -> Problem:
     """The same problem with its likelihoods stored. Rows after the first `size` are padding."""
-    found = map_units(_table_rows, problem[:2], problem.rows, problem.width, plain=not problem.costly)
+    found = map_units(
+        _table_rows, problem[:2], problem.rows, problem.width, plain=not problem.costly
+    )
     table, counts = jax.tree.map(lambda array: array[:size], fetch(found))
     return problem._replace(likelihood=table, rows=Rows((), counts))
 
@@ -151,7 +153,11 @@ def evaluate(problem: Problem, weights: Array, *, by_row: bool = False) -> Evalu
         shares, present = problem.rows.weights / problem.total_weight, problem.rows.weights > 0
         density = xp.where(present, table.matrix @ weights, 1.0)
         logs = xp.log(density) + table.shift
-        totals = shares @ logs, (shares / density) @ table.matrix, xp.where(present, logs, xp.inf).min()
+        totals = (
+            shares @ logs,
+            (shares / density) @ table.matrix,
+            xp.where(present, logs, xp.inf).min(),
+        )
         return Evaluation(*totals, *((density * present, table.shift) if by_row else (None, None)))
     total_weight, needs_shift = xp.asarray(problem.total_weight), xp.asarray(problem.needs_shift)
     totals, rows = fold_units(

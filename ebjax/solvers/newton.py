@@ -10,7 +10,16 @@ from .._numerics.pytree import Array
 from .._numerics.staging import branch, is_eager, namespace, while_loop
 from .._numerics.units import MANY_ROWS, Rows, pad_like
 from .em import iterate_em
-from .mixture import Compress, MixtureSolver, Problem, Solution, Start, evaluate, tabulated, unevaluated
+from .mixture import (
+    Compress,
+    MixtureSolver,
+    Problem,
+    Solution,
+    Start,
+    evaluate,
+    tabulated,
+    unevaluated,
+)
 from .working_set import Background, Iterate, ascend, begin
 
 # Problems this small are solved as they are. A penalty adds one row.

@@ -134,7 +134,14 @@ class Objective(NamedTuple):
     def _fold(self, step: Callable[..., Tree], at: Array, zero: Tree, copies: int) -> Tree:
         width = self.terms.width * copies
         return fold_units(
-            step, (self.terms, at), zero, self.rows, merge=_add, width=width, keep=False, in_cache=self.terms.width > 1
+            step,
+            (self.terms, at),
+            zero,
+            self.rows,
+            merge=_add,
+            width=width,
+            keep=False,
+            in_cache=self.terms.width > 1,
         )[0]
 
     def value(self, coordinates: Array) -> Array:

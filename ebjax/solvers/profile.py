@@ -6,8 +6,8 @@ from typing import NamedTuple
 from .._numerics.pytree import Array, Tree
 from .._numerics.staging import branch, namespace, while_loop
 
-_MAX_REFINEMENTS, _MAX_CORRECTIONS = 24, 8
-_SEARCH_GAP = 1e-10
+_MAX_REFINEMENTS, _MAX_CORRECTIONS = 24, 24
+_SEARCH_GAP, _VALUE_ERROR = 1e-10, 2e-9
 
 # profile(place) -> (value, slope), for each unit of weight
 Profile = Callable[[Array], tuple[Array, Array]]
@@ -51,8 +51,10 @@ def scan(profile: Profile, candidates: Array) -> tuple[Array, Array]:
             lambda: profile(place),
         )
         new = (slots == known.count) & xp.isfinite(value)
-        table = [xp.where(new, a, b) for a, b in zip((place, value, slope), known[:3], strict=True)]
-        return _Known(*table, known.count + 1, *_most_promising(*table))
+        pairs = zip((place, value, slope), known[:3], strict=True)
+        places, values, slopes = (xp.where(new, a, b) for a, b in pairs)
+        following = _most_promising(places, values, slopes)
+        return _Known(places, values, slopes, known.count + 1, *following)
 
     def proceed(known: _Known) -> Array:
         return (known.count < given) | ((known.promise > _SEARCH_GAP) & (known.count < len(slots)))
@@ -73,6 +75,7 @@ class _Round(NamedTuple):
     slope: Array
     result: Tree
     bend: Array
+    beyond: Array  # a place past the maximum, or NaN
     count: Array
 
 
@@ -91,26 +94,35 @@ def polish(
     xp = namespace()
 
     def following(best: _Round) -> Array:
-        return xp.clip(best.place + best.slope / best.bend, *ends)
+        step, room = best.slope / best.bend, best.beyond - best.place
+        inside = (step / room > 0) & (step / room < 0.9)
+        return xp.clip(best.place + xp.where(inside | xp.isnan(room), step, room / 2), *ends)
 
     def visit(best: _Round) -> _Round:
-        place = following(best)
+        place, first = following(best), best.count == 0
         value, slope, result = exact(place)
         secant = (best.slope - slope) / (place - best.place)
-        better = (best.count == 0) | (value > best.value) | (xp.abs(slope) < xp.abs(best.slope) / 2)
-        bend = xp.where((best.count > 0) & (secant > 0), secant, best.bend)
+        # Near the top, the values' own error hides gains that the slopes still show.
+        level = (value > best.value - _VALUE_ERROR) & (xp.abs(slope) < xp.abs(best.slope) / 2)
+        bend = xp.where(first, best.bend, xp.where(secant > best.bend / 4, secant, best.bend / 4))
+        beyond = xp.where(slope * best.slope < 0, best.place, best.beyond)
         return branch(
-            better,
-            lambda: _Round(place, value, slope, result, bend, best.count + 1),
-            lambda: best._replace(bend=xp.maximum(bend, 2 * best.bend), count=best.count + 1),
+            first | (value > best.value) | level,
+            lambda: _Round(place, value, slope, result, bend, beyond, best.count + 1),
+            lambda: best._replace(
+                bend=xp.maximum(bend, 2 * best.bend), beyond=place, count=best.count + 1
+            ),
         )
 
     def gap(best: _Round) -> Array:
         return best.slope * (following(best) - best.place) / 2
 
     def proceed(best: _Round) -> Array:
-        return (best.count == 0) | ((gap(best) > aim) & (best.count < _MAX_CORRECTIONS))
+        # Steps past the value's own error only sharpen the place, and get fewer tries.
+        tries = xp.where(gap(best) > _VALUE_ERROR, _MAX_CORRECTIONS, _MAX_CORRECTIONS // 4)
+        return (best.count == 0) | ((gap(best) > aim) & (best.count < tries))
 
     zero = xp.zeros(())
-    best = while_loop(proceed, visit, _Round(place, zero, zero, blank, bend, xp.zeros((), int)))
+    first = _Round(place, zero, zero, blank, bend, zero + xp.nan, xp.zeros((), int))
+    best = while_loop(proceed, visit, first)
     return best.place, gap(best), best.result

@@ -89,19 +89,32 @@ def maximise(
     progress.begin("searching")
     exact = sample.rows.size >= objective.rows.size
     summit = _best_summit(
-        sample, *_chosen(sample, starts, init), 0.0 if exact else _ROUGH_GAP if starts.open_ended else _SAMPLE_GAP, solver
+        sample,
+        *_chosen(sample, starts, init),
+        0.0 if exact else _ROUGH_GAP if starts.open_ended else _SAMPLE_GAP,
+        solver,
     )
     if exact:
         return summit
     # Newton steps do not rescue a user's optimiser that ended far from the optimum.
     stranded = isinstance(solver, Gradient) and solver.optimizer is not None
     max_steps = xp.where(stranded & ~(summit.gap <= NEAR_GAP), 0, solver.max_steps)
-    thinned = cells is not None and cells.size > stand_in.size
-    for stage in [sample._replace(rows=cells)] * thinned + [objective]:
-        progress.begin("Newton steps")
-        aim = _SAMPLE_GAP if stage is not objective else tol * (stage.rows.size >= MANY_ROWS)
-        summit = climb(stage, summit.coordinates, aim, summit.steps, max_steps)
-    return summit
+    progress.begin("Newton steps")
+    large = objective.rows.size >= MANY_ROWS
+    aim = tol * large
+
+    def resumed(stage: Objective, summit: Summit, aim: Array, steps: int) -> Summit:
+        limit = xp.minimum(max_steps, summit.steps + steps)
+        return climb(stage, summit.coordinates, aim, summit.steps, limit)
+
+    if cells is not None and cells.size > stand_in.size:
+        summit = resumed(sample._replace(rows=cells), summit, _SAMPLE_GAP, solver.max_steps)
+    if cells is not None and large:
+        # The cells' Hessian serves unless the likelihood is a ridge, which a few steps show.
+        summit = resumed(objective, summit, aim, 2)
+        if summit.gap <= aim:
+            return summit
+    return resumed(objective._replace(cells=None), summit, aim, solver.max_steps)
 
 
 def train(objective: Objective, params: Tree, chart: Any, tol: Array, solver: Solver) -> Summit:
@@ -109,7 +122,9 @@ def train(objective: Objective, params: Tree, chart: Any, tol: Array, solver: So
     xp, start = namespace(), chart.coordinates(params)
     dense, by_optax = len(start) <= DENSE_COORDINATES, isinstance(solver, Gradient)
     if not (dense or by_optax):
-        raise ValueError(f"solver: Newton() takes at most {DENSE_COORDINATES} parameters, not {len(start)}")
+        raise ValueError(
+            f"solver: Newton() takes at most {DENSE_COORDINATES} parameters, not {len(start)}"
+        )
     if not isinstance(solver, Gradient) or (dense and solver.optimizer is None):
         leap = solver._leap(objective) if isinstance(solver, Gradient) else None
         return climb(objective, start, 0.0, 0, solver.max_steps, leap)

@@ -37,9 +37,15 @@ class Optimum(Record):
     # For mixture weights, room for the free coordinates; 0 if that is known only at run time.
     capacity: int | None
 
-    def __init__(self, free: Array, context: Tree, converged: Array, *, sparse: bool = False) -> None:
-        capacity = min(round_up(int(free[1:].sum()), 16) + 1, len(free)) if sparse and is_eager() else 0
-        super().__init__(free=free, context=context, converged=converged, capacity=capacity if sparse else None)
+    def __init__(
+        self, free: Array, context: Tree, converged: Array, *, sparse: bool = False
+    ) -> None:
+        capacity = (
+            min(round_up(int(free[1:].sum()), 16) + 1, len(free)) if sparse and is_eager() else 0
+        )
+        super().__init__(
+            free=free, context=context, converged=converged, capacity=capacity if sparse else None
+        )
 
 
 def _dense_move(objective: Objective, at: Array, sums: Tree, free: Array, change: Array) -> Array:
@@ -73,14 +79,20 @@ def _moved(
 
         def narrowed(moving: Tree) -> Objective:
             objective = objective_at(moving)
-            return objective if index is None else objective._replace(terms=objective.terms.narrowed(index))
+            return (
+                objective
+                if index is None
+                else objective._replace(terms=objective.terms.narrowed(index))
+            )
 
         objective, dense = narrowed(moving), index is not None or len(at) <= DENSE_COORDINATES
         sums = objective.sums(at, 1 + dense)
         # Only the tangents of this pass are used, so a backward pass never runs it forward.
         moved = jax.jvp(lambda moving: narrowed(moving).sums(at, 1), (moving,), (tangents,))[1]
         change = jax.jvp(
-            lambda moving, sums: narrowed(moving).gradient(at, sums), (moving, sums[:2]), (tangents, moved)
+            lambda moving, sums: narrowed(moving).gradient(at, sums),
+            (moving, sums[:2]),
+            (tangents, moved),
         )[1]
         if dense:
             move = _dense_move(objective, at, sums, movable, change) if len(at) else at * 0
@@ -103,12 +115,18 @@ def _moved(
         move, total = solve_within(optimum.capacity)
     else:
         held, width = free[1:].sum(), len(free) - 1
-        move, total = with_capacity(held, _TRACED_CAPACITY, width, lambda size: solve_within(size + 1))
+        move, total = with_capacity(
+            held, _TRACED_CAPACITY, width, lambda size: solve_within(size + 1)
+        )
     return Solved(move, total, jax.jvp(results, (moving, coordinates), (tangents, move))[1])
 
 
 def tangents_of(
-    objective_at: Callable[[Tree], Objective], solved: Solved, optimum: Optimum, moving: Tree, tangents: Tree
+    objective_at: Callable[[Tree], Objective],
+    solved: Solved,
+    optimum: Optimum,
+    moving: Tree,
+    tangents: Tree,
 ) -> Solved:
     """A failed fit has derivative 0, so that its NaN cannot reach inputs shared with other fits."""
     return jax.lax.cond(

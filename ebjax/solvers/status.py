@@ -45,5 +45,8 @@ _MESSAGES = {
         "a parameter is not identified: every value of it fits these data equally well, yet gives "
         "other posteriors; fit.unidentified names it, and the family can hold it fixed"
     ),
-    Status.SINGLE_UNIT: "one unit cannot show the spread of a prior; fit more units, or fix the spread",
+    Status.SINGLE_UNIT: (
+        "one unit cannot show the spread of a prior, nor can as many units as the prior's centre "
+        "has coefficients; fit more units, or hold the spread fixed"
+    ),
 }

@@ -39,7 +39,9 @@ def _transformation(optimizer: Any) -> Any:
 
 @functools.partial(compiled, static_argnames="optimizer")
 def _first_state(point: Tree, *, optimizer: Any) -> _State:
-    state = _State(point, _transformation(optimizer).init(point), jnp.zeros((), int), jnp.asarray(False))
+    state = _State(
+        point, _transformation(optimizer).init(point), jnp.zeros((), int), jnp.asarray(False)
+    )
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), state)
 
 
@@ -52,7 +54,15 @@ def _minibatch(objective: Objective, size: int, seed: Array, step: Array) -> Obj
 
 @functools.partial(compiled, static_argnames=("optimizer", "batch_size"))
 def _advance(
-    objective: Objective, chart: Any, state: _State, until: Array, aim: Array, seed: Array, *, optimizer: Any, batch_size: int | None
+    objective: Objective,
+    chart: Any,
+    state: _State,
+    until: Array,
+    aim: Array,
+    seed: Array,
+    *,
+    optimizer: Any,
+    batch_size: int | None,
 ) -> _State:
     def step(state: _State) -> _State:
         seen = _minibatch(objective, batch_size, seed, state.steps) if batch_size else objective
@@ -67,7 +77,9 @@ def _advance(
         )
         point = jax.tree.map(jnp.add, state.point, updates)
         gap = sum((leaf * leaf).sum() for leaf in jax.tree.leaves(slope)) / 2
-        done = ((gap <= aim) & (batch_size is None)) | ~jnp.isfinite(value + chart.coordinates(point).sum())
+        done = ((gap <= aim) & (batch_size is None)) | ~jnp.isfinite(
+            value + chart.coordinates(point).sum()
+        )
         point = jax.tree.map(lambda old, new: jnp.where(done, old, new), state.point, point)
         return _State(point, memory, state.steps + ~done, done)
 
@@ -86,9 +98,20 @@ def descend(
     def advance(state: _State) -> _State:
         until = min(int(state.steps) + _STEPS_AT_ONCE, budget) if is_eager() else budget
         progress.advance(_STEPS_AT_ONCE * (batch_size or objective.rows.size))
-        return _advance(objective, chart, state, until, aim, solver.seed, optimizer=optimizer, batch_size=batch_size)
+        return _advance(
+            objective,
+            chart,
+            state,
+            until,
+            aim,
+            solver.seed,
+            optimizer=optimizer,
+            batch_size=batch_size,
+        )
 
     first = _first_state(start, optimizer=optimizer)
-    end = while_loop(lambda state: xp.logical_not(state.done) & (fetch(state.steps) < budget), advance, first)
+    end = while_loop(
+        lambda state: xp.logical_not(state.done) & (fetch(state.steps) < budget), advance, first
+    )
     point, steps = fetch((end.point, end.steps))
     return chart.coordinates(point), steps

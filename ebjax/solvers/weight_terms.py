@@ -33,7 +33,11 @@ class Layout(Record):
 
 
 def weight_optimum(
-    weights: Array, converged: Array, context: Tree = None, place: Array | None = None, movable: Array = True
+    weights: Array,
+    converged: Array,
+    context: Tree = None,
+    place: Array | None = None,
+    movable: Array = True,
 ) -> tuple[Array, Optimum]:
     xp = namespace()
     free = xp.append((place is not None) & xp.asarray(movable), weights > 0)
@@ -47,11 +51,11 @@ class WeightTerms(Terms):
     count, finished, generic = 2, True, False
     layout: Layout
     extra_nulls: Array | None
-    index: Array | None
+    index: Array  # of the components that the coordinates weigh, once narrowed
 
     @property
     def width(self) -> int:  # type: ignore[override]
-        return len(self.index)  # type: ignore[arg-type]
+        return len(self.index)
 
     def narrowed(self, index: Array) -> "WeightTerms":
         return self._replace(index=index[1:] - 1)
@@ -60,7 +64,7 @@ class WeightTerms(Terms):
         likelihood, components, _ = self.layout.at(coordinates[0] if self.layout.movable else 0.0)
         # Spare places repeat a component with weight, since others may be undefined.
         held = coordinates[1:] > 0
-        index = jnp.where(held, self.index, self.index[0])  # type: ignore[index]
+        index = jnp.where(held, self.index, self.index[0])
         counts, logs = likelihood(jax.tree.map(lambda array: array[index], components), block)
         logs = jnp.where(counts[:, None] > 0, logs, 0.0)
         shift = jax.lax.stop_gradient(logs).max(axis=1)

@@ -72,7 +72,9 @@ def _add_gram(total: Array, scores: Array) -> Array:
     return jax.lax.fori_loop(0, count * count, add_tile, total)
 
 
-def _scores(matrix: Array, is_background: Array, background: Array, shares: Array, density: Array) -> Array:
+def _scores(
+    matrix: Array, is_background: Array, background: Array, shares: Array, density: Array
+) -> Array:
     xp = namespace()
     factor = xp.where(shares > 0, xp.sqrt(shares) / density, 0.0)
     return xp.where(is_background, background[:, None], matrix) * factor[:, None]
@@ -83,15 +85,23 @@ def _accumulate_curvature(shared: Tree, total: Array, block: Rows) -> tuple[Arra
     columns, density, shift, background = block.columns
     counts, log_matrix = likelihood(components, Rows(columns, block.weights))
     matrix = shifted_exp(log_matrix, shift[:, None])
-    return _add_gram(total, _scores(matrix, is_background, background, counts / total_weight, density)), None
+    return _add_gram(
+        total, _scores(matrix, is_background, background, counts / total_weight, density)
+    ), None
 
 
 def _curvature(problem: Problem, background: Background, at: Evaluation, index: Array) -> Array:
-    """The negative Hessian in the columns `index`, where the one past the last is the background."""
+    """The negative Hessian in the columns `index`. One past the last is the background."""
     xp, width, counts = namespace(), problem.width, problem.rows.weights
     columns, is_background = xp.minimum(index, width - 1), index == width
     if isinstance(table := problem.likelihood, Table):
-        scores = _scores(table.matrix[:, columns], is_background, background.density, counts / problem.total_weight, at.density)
+        scores = _scores(
+            table.matrix[:, columns],
+            is_background,
+            background.density,
+            counts / problem.total_weight,
+            at.density,
+        )
         return scores.T @ scores
     components = jax.tree.map(lambda array: array[columns], problem.components)
     return fold_units(
