@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from scipy import special, stats
 
 import ebjax as eb
@@ -33,6 +34,8 @@ def simulate(model, n, seed=0):
 
 
 def make_data(model, *columns, **options):
+    if model == "student":
+        return eb.StudentData(*columns, df=5, **options)
     if model == "custom":
         return eb.CustomData(laplace, *columns, **options)
     return getattr(eb, f"{model.title()}Data")(*columns, **options)
@@ -116,3 +119,7 @@ FAMILY_LIKELIHOODS = {
         x, se, loc, pi0, _exponential(x, se, loc, scale)
     ),
 }
+
+
+def thorough(*values):
+    return pytest.param(*values, marks=pytest.mark.thorough)

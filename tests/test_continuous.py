@@ -7,12 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from oracle import X, simulate
+from oracle import X, certificate, simulate, thorough
 from scipy import integrate, stats
 
 import ebjax as eb
 from ebjax import dist
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 PRIORS = {
     "normal": (dist.Normal(1, 2), stats.norm(1, 2)),
     "laplace": (dist.Laplace(1, 2), stats.laplace(1, 2)),
@@ -51,12 +52,12 @@ def test_prior_methods(name):
     [
         ("normal", "normal"),
         ("laplace", "normal"),
-        ("uniform", "normal"),
+        thorough("uniform", "normal"),
         ("gamma", "poisson"),
-        ("beta", "binomial"),
-        ("inverse_chi2", "variance"),
-        ("normal", "student"),
-        ("exponential", "poisson"),
+        thorough("beta", "binomial"),
+        thorough("inverse_chi2", "variance"),
+        thorough("normal", "student"),
+        thorough("exponential", "poisson"),
     ],
 )
 def test_posterior_methods(name, model):
@@ -190,3 +191,14 @@ def test_moderated_t_is_uniform_under_the_null():
     assert_allclose(test.t, effects / (0.5 * eb.moderated_variance(data) ** 0.5))
     assert_allclose(test.p_value, 2 * stats.t.sf(np.abs(test.t), test.df), rtol=1e-9)
     assert stats.kstest(test.p_value, "uniform").pvalue > 0.01
+
+
+def test_student_errors_with_unequal_df():
+    rng = np.random.default_rng(0)
+    df = rng.integers(2, 9, 5000)
+    x = rng.choice([0, 3], 5000) + rng.standard_t(df)
+    fit = eb.fit(eb.StudentData(x, df=df), eb.families.NPMLE(np.linspace(-5, 8, 40)))
+    matrix = stats.t.logpdf(x[:, None], df[:, None], fit.prior.atoms)
+    total, gap = certificate(matrix, fit.prior.weights)
+    assert_allclose(fit.log_likelihood, total, rtol=1e-11)
+    assert gap < 1e-8 * 5000

@@ -5,12 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from oracle import X, log_likelihoods, make_data, simulate
+from oracle import X, log_likelihoods, make_data, simulate, thorough
 
 import ebjax as eb
 from ebjax import Linear, dist
 from ebjax import families as F
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 N = 150
 GRID = np.linspace(-7, 7, 29)
 Z = np.random.default_rng(5).normal(size=(N, 2))
@@ -29,6 +30,13 @@ CASES = {
     "npmle, poisson": ("poisson", lambda a: F.NPMLE()),
     "normal, reml": ("normal", lambda a: F.Normal(Linear(), reml=True)),
     "gamma": ("poisson", lambda a: F.Gamma(shape=a)),
+    "beta": ("binomial", lambda a: F.Beta(Linear())),
+    "npmle, binomial": ("binomial", lambda a: F.NPMLE()),
+    "npmle, variance": ("variance", lambda a: F.NPMLE()),
+    "normal, student": ("student", lambda a: F.Normal()),
+    "point laplace": ("normal", lambda a: F.PointLaplace(loc=None)),
+    "point exponential": ("normal", lambda a: F.PointExponential(loc=a - 1)),
+    "free unimodal": ("normal", lambda a: F.Unimodal(loc=None)),
     "inverse chi2": ("variance", lambda a: F.ScaledInvChi2()),
     "point normal": ("normal", lambda a: F.PointNormal(loc=a - 1, pi0=Linear())),
     "scale mixture": ("normal", lambda a: F.ScaleMixture(loc=None, null_weight=3 * a)),
@@ -65,14 +73,17 @@ def central_difference(function, at=0.0, step=1e-6):
     return (function(at + step) - function(at - step)) / (2 * step)
 
 
-@pytest.mark.parametrize("case", CASES)
+USUAL = "npmle", "gamma", "scale mixture", "location scale", "custom"
+
+
+@pytest.mark.parametrize("case", [c if c in USUAL else thorough(c) for c in CASES])
 def test_gradients_match_central_differences(case):
     loss = directional_problem(*CASES[case])
     with jax.enable_x64(True):
         assert_allclose(jax.grad(loss)(0.0), central_difference(loss), rtol=1e-5)
 
 
-@pytest.mark.parametrize("case", ["npmle", "point normal"])
+@pytest.mark.parametrize("case", ["npmle", thorough("point normal")])
 def test_float32_programs(case):
     loss = directional_problem(*CASES[case])
     found = jax.jit(jax.grad(loss))(0.0)
@@ -86,8 +97,15 @@ def test_second_derivatives(family):
     with jax.enable_x64(True):
         expected = central_difference(jax.grad(loss))
         assert_allclose(jax.hessian(loss)(0.0), expected, rtol=1e-5)
-        if isinstance(family, F.Normal):
-            assert_allclose(jax.grad(jax.grad(loss))(0.0), expected, rtol=1e-5)
+
+
+@pytest.mark.thorough
+def test_reverse_mode_twice():
+    loss = directional_problem("normal", lambda _: F.Normal())
+    with jax.enable_x64(True):
+        assert_allclose(
+            jax.grad(jax.grad(loss))(0.0), central_difference(jax.grad(loss)), rtol=1e-5
+        )
 
 
 def test_closed_form_derivatives_inside_and_on_the_boundary(x64):
@@ -128,25 +146,32 @@ def test_mixture_weights():
         assert_allclose(jax.jacfwd(weights)(0.0), central_difference(weights), atol=1e-6)
 
 
-def test_scan_vmap_and_an_invalid_problem():
-    x = np.random.default_rng(0).normal(size=(3, 40)) * 2
+BATCH = 2 * np.random.default_rng(0).normal(size=(2, 40))
 
-    def loss(se, x):
-        data = eb.NormalData(x, se)
-        return (eb.fit(data, F.Normal()).posterior(data).mean() ** 2).sum()
 
-    def scanned(se):
-        return jax.lax.scan(lambda total, x: (total + loss(se, x), None), 0.0, x[1:])[0]
+def shrunk_squares(se, x):
+    data = eb.NormalData(x, se)
+    return (eb.fit(data, F.Normal()).posterior(data).mean() ** 2).sum()
 
+
+def closed_form(se, x):
+    centred = x - x.mean(axis=1, keepdims=True)
+    return ((x - se**2 / centred.var(axis=1, keepdims=True) * centred) ** 2).sum()
+
+
+def test_an_invalid_problem_leaves_other_gradients_untouched():
     def masked(se, x):
-        return jnp.nansum(jax.vmap(loss, (None, 0))(se, x))
+        return jnp.nansum(jax.vmap(shrunk_squares, (None, 0))(se, x))
 
-    def closed_form(se, x):
-        centred = x - x.mean(axis=1, keepdims=True)
-        return ((x - se**2 / centred.var(axis=1, keepdims=True) * centred) ** 2).sum()
-
-    expected = jax.grad(closed_form, (0, 1))(1.0, x[1:])
-    by_se, by_x = jax.jit(jax.grad(masked, (0, 1)))(1.0, np.vstack([np.full(40, np.nan), x[1:]]))
+    expected = jax.grad(closed_form, (0, 1))(1.0, BATCH)
+    by_se, by_x = jax.jit(jax.grad(masked, (0, 1)))(1.0, np.vstack([np.full(40, np.nan), BATCH]))
     assert_allclose(by_se, expected[0], rtol=1e-5)
     assert_allclose(by_x[1:], expected[1], atol=1e-4)
-    assert_allclose(jax.hessian(scanned)(1.0), jax.hessian(closed_form)(1.0, x[1:]), rtol=1e-4)
+
+
+@pytest.mark.parametrize("derivative", [jax.grad, thorough(jax.hessian)])
+def test_scan(derivative):
+    def scanned(se):
+        return jax.lax.scan(lambda total, x: (total + shrunk_squares(se, x), None), 0.0, BATCH)[0]
+
+    assert_allclose(derivative(scanned)(1.0), derivative(closed_form)(1.0, BATCH), rtol=1e-4)

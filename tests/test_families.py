@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import pytest
 from numpy.testing import assert_allclose
-from oracle import FAMILY_LIKELIHOODS, X, certificate, make_data, simulate
+from oracle import FAMILY_LIKELIHOODS, X, certificate, make_data, simulate, thorough
 from scipy import interpolate, linalg, optimize, stats
 
 import ebjax as eb
@@ -14,6 +14,7 @@ from ebjax import dist
 from ebjax import families as F
 from ebjax.solvers import EM, Gradient, Newton
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 SMOOTH = {
     "normal": ("normal", F.Normal()),
     "gamma": ("poisson", F.Gamma()),
@@ -36,8 +37,15 @@ LOCATION_SCALE = {
 }
 
 
-@pytest.mark.parametrize("n", [200, 20_000])
-@pytest.mark.parametrize("name", SMOOTH)
+@pytest.mark.parametrize(
+    ("name", "n"),
+    [
+        *((name, 200) for name in SMOOTH),
+        ("normal", 300_000),
+        ("gamma", 20_000),
+        *(thorough(name, 20_000) for name in list(SMOOTH)[2:]),
+    ],
+)
 def test_scipy_cannot_improve_a_fit(name, n):
     model, family = SMOOTH[name]
     _, columns = simulate(model, n)

@@ -3,7 +3,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from oracle import MODELS, X, assert_certified, family_for, log_likelihoods, make_data, simulate
+from oracle import (
+    MODELS,
+    X,
+    assert_certified,
+    family_for,
+    log_likelihoods,
+    make_data,
+    simulate,
+    thorough,
+)
 
 import ebjax as eb
 from ebjax._numerics import units
@@ -11,7 +20,7 @@ from ebjax.dist import Discrete
 from ebjax.families import NPMLE
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", ["normal", *map(thorough, MODELS[1:])])
 def test_a_compressed_fit_under_jit(model):
     _, columns = simulate(model, 30_000)
     with jax.enable_x64(True):

@@ -208,7 +208,7 @@ class Concentration(Scale):
     """A parameter that is `factor` / spread², and so infinite where the prior is a point."""
 
     factor = 1.0
-    stretch = -2.0  # type: ignore[assignment]
+    stretch = -2.0
 
     def from_natural(self, natural: Array) -> Array:
         return self.factor**0.5 * namespace().exp(-natural / 2)

@@ -94,7 +94,7 @@ def survey(data: Data, rows: Rows, *, constants: bool = True) -> Survey:
     """
     progress.begin("checking", rows.size)
     step = _Accumulate(constants)
-    rows = rows._replace(columns=(rows.columns, np.broadcast_to(True, rows.size)))
+    rows = rows._replace(columns=(rows.columns, namespace().broadcast_to(True, rows.size)))
     seen, _ = fold_units(
         step, data._model(), _nothing(), rows, merge=_merge, keep=False, plain=True
     )

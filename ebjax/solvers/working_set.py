@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from .._numerics.pytree import Array, Tree
 from .._numerics.special import shifted_exp
-from .._numerics.staging import branch, fetch, namespace, while_loop, with_capacity
+from .._numerics.staging import bincount, branch, fetch, namespace, while_loop, with_capacity
 from .._numerics.units import Rows, fold_units
 from .mixture import Evaluation, Problem, Table, evaluate
 from .quadratic import local_peaks, maximise
@@ -127,16 +127,15 @@ def _newton_target(
     # Spare places go to the steepest other columns. A background that has left stays out.
     priority = xp.where(support, xp.inf, xp.where(peaks, 2 + slope, xp.minimum(slope, 1.0)))
     eligible = xp.append(xp.ones(width, bool), support[-1])
-    rank = xp.argsort(xp.argsort(xp.where(eligible, -priority, xp.inf)))
+    order = xp.argsort(xp.where(eligible, -priority, xp.inf))
 
     def solve(capacity: int) -> Array:
-        chosen = (rank < capacity) & eligible
-        index = xp.argsort(~chosen, stable=True)[xp.minimum(xp.arange(capacity), width)]
-        real = xp.arange(capacity) < chosen.sum()
+        index = xp.sort(order[:capacity])[xp.minimum(xp.arange(capacity), width)]
+        real = (xp.arange(capacity) <= width) & eligible[index]
         curvature = _curvature(problem, background, state.evaluation, index)
         origin, guess = state.coordinates[index] * real, (state.favoured | peaks)[index] & real
         target = maximise(curvature, slope[index], origin, guess, real, tol)
-        return xp.where(chosen, target[xp.cumsum(chosen) - 1], 0.0)
+        return bincount(index, target * real, width + 1)
 
     largest = -(-(width + 1) // _SMALLEST_SET) * _SMALLEST_SET
     if largest > 3 * _TILE:
