@@ -1,5 +1,6 @@
 """Times gradients through fits, and many fits at once. `--help` lists the parts."""
 
+import itertools
 import multiprocessing
 import resource
 import tempfile
@@ -19,14 +20,12 @@ from ebjax import families
 CASES = {
     "NPMLE": ("normal", families.NPMLE()),
     "ScaleMixture": ("normal", families.ScaleMixture(loc=0)),
-    "Unimodal": ("normal", families.Unimodal(loc=0)),
     "Normal": ("normal", families.Normal()),
-    "PointNormal": ("normal", families.PointNormal(loc=0)),
     "Gamma": ("poisson", families.Gamma()),
 }
 
 
-def _gradient_row(name, n, seed):
+def _gradient_row(name, jitted, n, seed):
     model, family = CASES[name]
     columns = list(map(jnp.asarray, simulate(model, "sparse", n, seed)))
     moving = int(model == "poisson")
@@ -35,27 +34,23 @@ def _gradient_row(name, n, seed):
         data = make_data(model, columns)
         return (eb.fit(data, family).posterior(data).mean() ** 2).mean()
 
-    both = jax.value_and_grad(loss, moving)
-    seconds = [
-        best_time(lambda f=f: f(*columns), 4)[0] for f in (loss, both, jax.jit(loss), jax.jit(both))
-    ]
+    wrap = jax.jit if jitted else lambda function: function
+    both = wrap(jax.value_and_grad(loss, moving))
+    with_gradient = best_time(lambda: both(*columns), 4)[0]
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    pairs = (f"{a:.2f} | {b:.2f} | {b / a:.1f} |" for a, b in (seconds[:2], seconds[2:]))
-    return " ".join([f"| {name} |", *pairs, f"{peak:.2f} |"])
+    alone = wrap(loss)
+    plain = best_time(lambda: alone(*columns), 4)[0]
+    return f"{plain:.2f} | {with_gradient:.2f} | {with_gradient / plain:.1f} | {peak:.2f} |"
 
 
 def gradient(options):
     """Value and gradient of a loss on posterior means, beside the fit and posterior alone."""
-    print(
-        "| Family | eager, s | with gradient | ratio | jit, s | with gradient | ratio | peak GB |"
-    )
-    print("|---|---|---|---|---|---|---|---|")
-    for name in options.families.split(","):
+    print("| Family | call | alone, s | with gradient, s | ratio | peak GB |")
+    print("|---|---|---|---|---|---|")
+    for name, jitted in itertools.product(options.families.split(","), (True, False)):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-            print(
-                fresh.submit(_gradient_row, name, int(options.units), options.seed).result(),
-                flush=True,
-            )
+            row = fresh.submit(_gradient_row, name, jitted, int(options.units), options.seed)
+            print(f"| {name} | {'jit' if jitted else 'eager'} |", row.result(), flush=True)
 
 
 def mixsqp_loop(x, se, grid):

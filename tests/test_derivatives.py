@@ -175,3 +175,31 @@ def test_scan(derivative):
         return jax.lax.scan(lambda total, x: (total + shrunk_squares(se, x), None), 0.0, BATCH)[0]
 
     assert_allclose(derivative(scanned)(1.0), derivative(closed_form)(1.0, BATCH), rtol=1e-4)
+
+
+@pytest.mark.thorough
+def test_quantiles_and_an_em_fit():
+    _, (x, se) = simulate("normal", N)
+
+    def summaries(t):
+        data = eb.NormalData(x + t * Z[:, 0], se)
+        upper = eb.fit(data, F.PointNormal(loc=0)).posterior(data).quantile(0.9)
+        by_em = eb.fit(data, F.NPMLE(GRID[::4]), solver=eb.solvers.EM(), tol=1e-11)
+        return jnp.stack([upper.sum(), by_em.posterior(data).sd().sum()])
+
+    with jax.enable_x64(True):
+        assert_allclose(jax.jacfwd(summaries)(0.0), central_difference(summaries), rtol=1e-4)
+
+
+def test_a_scan_carries_its_warm_start():
+    _, (x, se) = simulate("normal", N)
+    first = eb.fit(eb.NormalData(jnp.asarray(x), se), F.NPMLE(GRID))
+
+    def step(prior, shift):
+        fit = eb.fit(eb.NormalData(x + shift, se), F.NPMLE(GRID), init=prior)
+        return fit.prior, (fit.steps, fit.log_likelihood)
+
+    steps, totals = jax.lax.scan(step, first.prior, jnp.array([0.01, 0.02]))[1]
+    assert steps.max() < first.steps / 2
+    cold = eb.fit(eb.NormalData(x + 0.02, se), F.NPMLE(GRID))
+    assert_allclose(totals[1], cold.log_likelihood, rtol=1e-6)

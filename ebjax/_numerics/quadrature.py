@@ -78,7 +78,8 @@ def frozen_unless(condition: Array, tree: Tree) -> Tree:
 @jax.custom_jvp
 def change(value: Array) -> Array:
     """0, with the derivatives of `value`, which is computed only if they are wanted."""
-    return jnp.zeros_like(value)
+    # Under vmap this is batched as its tangent is, which plain zeros would not be.
+    return jnp.where(False, value, 0.0)
 
 
 change.defjvp(lambda primals, tangents: (change(*primals), *tangents))

@@ -7,7 +7,6 @@ stretches that bounds on the curvature show to hold no mass, so it finds both mo
 
 from collections.abc import Callable
 from functools import partial
-from operator import itemgetter
 from typing import NamedTuple
 
 import jax
@@ -36,7 +35,7 @@ class _March(NamedTuple):
 
 
 def _forward_differentiated(function: Callable[..., Tree]) -> Callable[..., Tree]:
-    """`function` from scalars to scalars, with reverse derivatives despite its while loop."""
+    """`function` of scalars, with reverse derivatives of any order although it has a while loop."""
 
     def rule(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Tree, Tree]:
         moving = [i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)]
@@ -47,16 +46,11 @@ def _forward_differentiated(function: Callable[..., Tree]) -> Callable[..., Tree
                 result = function(*(given.get(i, arg) for i, arg in enumerate(args)))
                 return result, result
 
-            slopes, value = jax.jacfwd(moved, has_aux=True)(jnp.stack([args[i] for i in moving]))
-            # Under vmap, JAX needs a rule's results laid out as the function's are; scalars agree.
-            return [jax.tree.map(itemgetter(k), slopes) for k in range(len(moving))], value
+            return jax.jacfwd(moved, has_aux=True)(jnp.stack([args[i] for i in moving]))
 
         slopes, value = _forward_differentiated(with_slopes)(*primals)
-
-        def along(*parts: Array) -> Array:
-            return sum(part * tangents[i] for part, i in zip(parts, moving, strict=True))
-
-        return value, jax.tree.map(along, *slopes)
+        direction = jnp.stack([tangents[i] for i in moving])
+        return value, jax.tree.map(lambda slope: slope @ direction, slopes)
 
     wrapped = jax.custom_jvp(function)
     wrapped.defjvp(rule, symbolic_zeros=True)
@@ -71,7 +65,7 @@ def _terms(y: Array, signal: Array, noise: Array, a: Array) -> tuple[Array, ...]
     return w, gamma, w * inverse, noise * inverse
 
 
-def _march(*parameters: Array, moments: bool) -> tuple[Array, list[Array]]:
+def _march(*parameters: Array, moments: bool) -> tuple[Array, Array]:
     """The log integral, and the means of the noise's share, the signal's, and their product."""
     square, signal, noise, a = stop_gradient(parameters)
     spacing = 2 * np.pi * jax.lax.rsqrt(48 * a + 330)
@@ -112,7 +106,7 @@ def _march(*parameters: Array, moments: bool) -> tuple[Array, list[Array]]:
     lowest, sums = jnp.full((), -1e300), jnp.zeros(4 if moments else 1)
     start = _March(top, lowest, sums, lowest, jnp.zeros((), bool), jnp.zeros((), int))
     end = jax.lax.while_loop(lambda s: ~s.done & (s.chunks < _MAX_CHUNKS), advance, start)
-    return end.shift + log(end.sums[0] * spacing), list(end.sums[1:] / end.sums[0])
+    return end.shift + log(end.sums[0] * spacing), end.sums[1:] / end.sums[0]
 
 
 def log_density(gap: Array, signal: Array, noise: Array, df: Array) -> Array:

@@ -11,7 +11,15 @@ import numpy as np
 
 from .._numerics.arrays import Check, raise_first
 from .._numerics.pytree import Array, Tree
-from .._numerics.staging import compiled, fetch, is_eager, namespace, round_up, with_capacity
+from .._numerics.staging import (
+    compiled,
+    fetch,
+    is_eager,
+    likely_support,
+    namespace,
+    round_up,
+    with_capacity,
+)
 from .._numerics.units import MANY_ROWS, Rows, map_units
 from ..data.base import Data, ScaledData
 from ..dist import Conditional, Discrete, Distribution, Mixture, PointMass
@@ -79,7 +87,7 @@ def _on_support(
     needed = _atoms_that_matter(jax.lax.stop_gradient(prior.weights) if fitted else prior.weights)
     return with_capacity(
         needed,
-        64 if discrete else 12 if len(prior.weights) <= 32 else 20,
+        likely_support(len(prior.weights)),
         len(prior.weights),
         trimmed,
     )

@@ -11,12 +11,11 @@ import jax
 import jax.numpy as jnp
 
 from .._numerics.pytree import Array, Record, Tree
-from .._numerics.staging import is_eager, round_up, with_capacity
+from .._numerics.staging import is_eager, likely_support, round_up, with_capacity
 from .objective import DENSE_COORDINATES, Objective
 
 # Picks a solution where the optimum is not unique, and is too small to bias any other.
 _RIDGE, _ITERATIVE_RIDGE = 1e-13, 1e-9
-_TRACED_CAPACITY = 64
 
 
 class Solved(NamedTuple):
@@ -41,7 +40,7 @@ class Optimum(Record):
         self, free: Array, context: Tree, converged: Array, *, sparse: bool = False
     ) -> None:
         capacity = (
-            min(round_up(int(free[1:].sum()), 16) + 1, len(free)) if sparse and is_eager() else 0
+            min(round_up(int(free[1:].sum()), 8) + 1, len(free)) if sparse and is_eager() else 0
         )
         super().__init__(
             free=free, context=context, converged=converged, capacity=capacity if sparse else None
@@ -116,7 +115,7 @@ def _moved(
     else:
         held, width = free[1:].sum(), len(free) - 1
         move, total = with_capacity(
-            held, _TRACED_CAPACITY, width, lambda size: solve_within(size + 1)
+            held, likely_support(width), width, lambda size: solve_within(size + 1)
         )
     return Solved(move, total, jax.jvp(results, (moving, coordinates), (tangents, move))[1])
 
