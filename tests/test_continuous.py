@@ -51,8 +51,8 @@ def test_prior_methods(name):
     ("name", "model"),
     [
         ("normal", "normal"),
-        ("laplace", "normal"),
-        thorough("uniform", "normal"),
+        thorough("laplace", "normal"),
+        ("uniform", "normal"),
         ("gamma", "poisson"),
         thorough("beta", "binomial"),
         thorough("inverse_chi2", "variance"),

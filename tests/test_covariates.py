@@ -136,7 +136,7 @@ def test_a_linear_scale_that_vanishes():
         (lambda z: np.c_[z, 5 + z @ [1, 3]], "column 2 is collinear"),
         (lambda z: pd.DataFrame({"a": z[:, 0], "kind": "x"}), "column 'kind': row 0 is 'x'"),
         (lambda z: {"a": np.r_[z[1:, 0], np.inf]}, "column 'a': row 199"),
-        (lambda z: np.tile(z, 40), "past the limit"),
+        (lambda z: np.tile(z, 200), "past the limit"),
     ],
 )
 def test_bad_covariates(covariates, message):

@@ -73,7 +73,7 @@ def central_difference(function, at=0.0, step=1e-6):
     return (function(at + step) - function(at - step)) / (2 * step)
 
 
-USUAL = "npmle", "gamma", "scale mixture", "location scale", "custom"
+USUAL = "npmle", "gamma", "scale mixture", "custom"
 
 
 @pytest.mark.parametrize("case", [c if c in USUAL else thorough(c) for c in CASES])
@@ -91,7 +91,7 @@ def test_float32_programs(case):
     assert_allclose(found, central_difference(loss), rtol=1e-2)
 
 
-@pytest.mark.parametrize("family", [F.Normal(), F.NPMLE(GRID)], ids=repr)
+@pytest.mark.parametrize("family", [thorough(F.Normal()), F.NPMLE(GRID)], ids=repr)
 def test_second_derivatives(family):
     loss = directional_problem("normal", lambda _: family)
     with jax.enable_x64(True):

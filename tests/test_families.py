@@ -183,7 +183,7 @@ def component_log_likelihoods(prior, x, se):
         return np.where(width > 0, np.log(mass / width), stats.norm.logpdf(middle, 0, se))
 
 
-@pytest.mark.parametrize("n", [200, 20_000])
+@pytest.mark.parametrize("n", [200, thorough(20_000)])
 @pytest.mark.parametrize(
     "family",
     [
@@ -214,6 +214,10 @@ def test_an_estimated_mode_beats_fixed_ones(kind):
     for loc in [*np.linspace(-1, 7, 17), *near]:
         assert fit.log_likelihood > eb.fit(data, kind(loc=loc)).log_likelihood - 1e-7
     assert_allclose(eb.fit(data, kind(loc=None), init=fit).log_likelihood, fit.log_likelihood)
+
+
+def test_a_penalised_fit_on_compressed_rows():
+    test_mixture_certificates(F.ScaleMixture(loc=0, null_weight=10), 20_000)
 
 
 def test_em_solves_a_scale_mixture():

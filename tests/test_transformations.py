@@ -31,12 +31,12 @@ def test_a_compressed_fit_under_jit(model):
     assert_allclose(fit.prior.atoms, eager.prior.atoms, atol=1e-9)
 
 
-@pytest.mark.parametrize("model", ["normal", "custom"])
+@pytest.mark.parametrize("model", ["normal", thorough("custom")])
 def test_the_path_for_data_on_an_accelerator(monkeypatch, model):
     monkeypatch.setattr("ebjax._numerics.units._sizes", lambda: units._ACCELERATOR)
     for module in "_numerics.precision", "data.base":
         monkeypatch.setattr(f"ebjax.{module}.on_host", lambda a: not isinstance(a, jax.Array))
-    _, columns = simulate(model, 30_000)
+    _, columns = simulate(model, 40_000)
     expected = eb.fit(make_data(model, *columns), family_for(model))
     assert_certified(expected, model, columns)
     data = make_data(model, *map(jnp.asarray, columns))

@@ -12,7 +12,7 @@ from .._numerics.special import exp, log, log1p
 from .base import Distribution
 from .blend import blend
 from .law import Component, Law
-from .normal import location_scale_checks
+from .normal import LocatedAndScaled
 from .uniform import clamp, step_outside
 
 
@@ -68,39 +68,21 @@ class HalfLine(Component):
         return clamp((theta - self.loc) / jnp.where(self.scale == 0, 1.0, self.scale), 0.0, jnp.inf)
 
 
-class Exponential(Distribution):
+class Exponential(LocatedAndScaled):
     """θ = `loc` + `scale` · Exp(1), with each parameter a number or of shape (N,).
 
     Scale 0 puts all mass at `loc`.
     """
 
-    loc: Array
-    scale: Array
-
-    def __init__(self, loc: Any, scale: Any) -> None:
-        super().__init__(loc=loc, scale=scale)
-
-    def _checks(self) -> Iterator[Check]:
-        return location_scale_checks(self.loc, self.scale)
-
     def _law(self) -> Law:
         return HalfLine._unchecked(self.loc, self.scale)
 
 
-class Laplace(Distribution):
+class Laplace(LocatedAndScaled):
     """Density exp(−|θ − `loc`| / `scale`) / (2 · `scale`); parameters are numbers or of shape (N,).
 
     Scale 0 puts all mass at `loc`.
     """
-
-    loc: Array
-    scale: Array
-
-    def __init__(self, loc: Any, scale: Any) -> None:
-        super().__init__(loc=loc, scale=scale)
-
-    def _checks(self) -> Iterator[Check]:
-        return location_scale_checks(self.loc, self.scale)
 
     def _law(self) -> Law:
         halves = [HalfLine._unchecked(self.loc, scale) for scale in (self.scale, -self.scale)]

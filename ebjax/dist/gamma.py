@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._numerics.arrays import Check
+from .._numerics.gaussian import magnitude
 from .._numerics.incomplete import LARGEST_SHAPE, gamma_tails
 from .._numerics.log_gamma import capped, log_gamma_kernel, log_ratio, stirling_remainder
 from .._numerics.pytree import Array
@@ -114,11 +115,6 @@ def shape_of(spread: Array) -> Array:
 def spread_of(shape: Array) -> Array:
     collapsed = shape == jnp.inf
     return jnp.where(collapsed, 0.0, 1 / jnp.sqrt(jnp.where(collapsed, 1.0, shape)))
-
-
-def magnitude(spread: Array) -> Array:
-    """|spread| with slope 1 at 0. An integral over a chart is even in it, and so stays smooth."""
-    return jnp.where(spread < 0, -spread, spread)
 
 
 def positive_support(centre: Array, spread: Array) -> tuple[Array, Array]:

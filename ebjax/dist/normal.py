@@ -14,12 +14,7 @@ from .base import Distribution, finite
 from .law import Component
 
 
-class Normal(Distribution, Component):
-    """Mean `loc` and standard deviation `scale`, each a number or of shape (N,).
-
-    Scale 0 puts all mass at `loc`.
-    """
-
+class LocatedAndScaled(Distribution):
     loc: Array
     scale: Array  # as a component, of either sign
 
@@ -27,7 +22,16 @@ class Normal(Distribution, Component):
         super().__init__(loc=loc, scale=scale)
 
     def _checks(self) -> Iterator[Check]:
-        return location_scale_checks(self.loc, self.scale)
+        yield finite("loc", self.loc)
+        yield finite("scale", self.scale)
+        yield Check(self.scale < 0, "scale", "is negative")
+
+
+class Normal(LocatedAndScaled, Component):
+    """Mean `loc` and standard deviation `scale`, each a number or of shape (N,).
+
+    Scale 0 puts all mass at `loc`.
+    """
 
     def _moments(self) -> tuple[Array, Array]:
         return self.loc, self.scale * self.scale
@@ -53,9 +57,3 @@ class Normal(Distribution, Component):
 
     def _to_chart(self, theta: Array) -> Array:
         return (theta - self.loc) / jnp.where(self.scale == 0, 1.0, self.scale)
-
-
-def location_scale_checks(loc: Array, scale: Array) -> Iterator[Check]:
-    yield finite("loc", loc)
-    yield finite("scale", scale)
-    yield Check(scale < 0, "scale", "is negative")

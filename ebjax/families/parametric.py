@@ -29,6 +29,7 @@ from .terms import ParametricTerms, Values, stacked
 
 # A predictor this large has run off toward a limit that no finite coefficients reach.
 _RUNAWAY = 4.0
+_MAX_COEFFICIENTS = 256
 
 
 class Parametric(SmoothFamily):
@@ -154,10 +155,9 @@ class Parametric(SmoothFamily):
         checks = self._checks() + self._model_checks(model)
         weights, designs, frame = usable_weights(model, rows), {}, None
         if columns := {name: line._positions(data, name) for name, line in self._linear().items()}:
-            if (size := sum(map(len, columns.values())) + len(self._free())) > DENSE_COORDINATES:
-                raise ValueError(
-                    f"covariates: {size} coefficients are past the limit of {DENSE_COORDINATES}"
-                )
+            limit = DENSE_COORDINATES if getattr(self, "reml", False) else _MAX_COEFFICIENTS
+            if (size := sum(map(len, columns.values())) + len(self._free())) > limit:
+                raise ValueError(f"covariates: {size} coefficients are past the limit of {limit}")
             centre, offsets = covariate_means(fetch(data.covariates), weights)
             for name, chosen in columns.items():
                 designs[name], redundant = design(data, chosen, centre, offsets, weights)

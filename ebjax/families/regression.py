@@ -82,8 +82,11 @@ class RegressionTerms(ParametricTerms):
                 first = (link.predictor if name in self.designs else link.coordinate)(
                     xp.asarray(value)
                 )
-            own += [xp.broadcast_to(part, shape) for part in (first, *slopes)]
-        return stacked(own, shape)
+            own += [
+                xp.broadcast_to(first, shape)[..., None],
+                xp.broadcast_to(slopes, (*shape, size - 1)),
+            ]
+        return xp.concatenate([xp.zeros((*shape, 0)), *own], axis=-1)
 
     def units(self, block: Rows) -> tuple[Tree, Array, Values, Values]:
         """The screened columns and weights, each free parameter's design, and the fixed values."""

@@ -78,7 +78,7 @@ class SmoothFamily(Family):
         seen = survey(data, rows, constants=False)
         plan = self._plan(data, rows, seen, init, solver)
         valid = ~seen.invalid & (tol >= 0) & passes(plan.checks)
-        nowhere = Summit.nowhere(plan.starts.candidates[0, 0])
+        nowhere = Summit.nowhere(plan.objective, plan.starts.candidates[0, 0])
         summit = branch(valid, lambda: self._search(plan, tol, solver), lambda: nowhere)
         possible = xp.isfinite(summit.at.value)
         if is_eager() and not possible:

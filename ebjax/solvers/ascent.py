@@ -7,7 +7,7 @@ from typing import NamedTuple
 from .._numerics import progress
 from .._numerics.pytree import Array
 from .._numerics.staging import branch, namespace, while_loop
-from .objective import DENSE_COORDINATES, Expansion, Objective
+from .objective import Expansion, Objective
 
 # These are in log-likelihood for each unit.
 ROUNDING_GAP = 1e-14
@@ -65,10 +65,10 @@ class Summit(NamedTuple):
     steps: Array
 
     @classmethod
-    def nowhere(cls, coordinates: Array) -> "Summit":
+    def nowhere(cls, objective: Objective, coordinates: Array) -> "Summit":
         xp = namespace()
         nan, vector = xp.full((), xp.nan, float), xp.nan * coordinates
-        dense = vector[: len(vector) * (len(vector) <= DENSE_COORDINATES)]
+        dense = vector[: len(vector) * objective.terms.has_hessian(len(vector))]
         at = Expansion(nan, vector, dense * dense[:, None], nan, vector)
         return cls(vector, at, nan, xp.zeros((), int))
 

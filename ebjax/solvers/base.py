@@ -50,5 +50,5 @@ def announce(status: Array, gap: Array) -> Array:
         return status
     named = Status(int(status))
     if named != Status.OK:
-        warn(f"{named.message} (gap {float(gap):.3g})")
+        warn(named.message + ("" if is_traced(gap) else f" (gap {float(gap):.3g})"))
     return named

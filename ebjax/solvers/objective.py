@@ -14,7 +14,7 @@ from .._numerics.staging import compiled, fetch, namespace
 from .._numerics.units import Rows, fold_units
 
 _FEW_COORDINATES = 3
-# The most coordinates whose Hessian is formed.
+# The most coordinates whose Hessian is formed by autodiff.
 DENSE_COORDINATES = 64
 
 
@@ -52,6 +52,9 @@ class Terms(Record):
     def hessian(self, coordinates: Array, block: Rows) -> Array:
         """Of `sums`, unless `generic`."""
         raise NotImplementedError
+
+    def has_hessian(self, size: int) -> bool:
+        return size <= DENSE_COORDINATES or not self.generic
 
     def stiffness(self, coordinates: Array, gradient: Array) -> Array:
         """Curvature that holds coordinates in place, beyond the objective's own."""

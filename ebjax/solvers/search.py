@@ -71,7 +71,7 @@ def _best_summit(
         better = (found.at.value > best.at.value + _TIE) | ~xp.isfinite(best.at.value)
         return index + 1, found.or_else(better, best)
 
-    first = xp.zeros((), int), Summit.nowhere(points[0])
+    first = xp.zeros((), int), Summit.nowhere(sample, points[0])
     return while_loop(lambda state: state[0] < count, attempt, first)[1]
 
 
@@ -120,7 +120,7 @@ def maximise(
 def train(objective: Objective, params: Tree, chart: Any, tol: Array, solver: Solver) -> Summit:
     """A local maximum near `params`, a pytree that `chart.coordinates` reads."""
     xp, start = namespace(), chart.coordinates(params)
-    dense, by_optax = len(start) <= DENSE_COORDINATES, isinstance(solver, Gradient)
+    dense, by_optax = objective.terms.has_hessian(len(start)), isinstance(solver, Gradient)
     if not (dense or by_optax):
         raise ValueError(
             f"solver: Newton() takes at most {DENSE_COORDINATES} parameters, not {len(start)}"

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from .._numerics.pytree import Array, Record, Tree
 from .._numerics.staging import is_eager, likely_support, round_up, with_capacity
-from .objective import DENSE_COORDINATES, Objective
+from .objective import Objective
 
 # Picks a solution where the optimum is not unique, and is too small to bias any other.
 _RIDGE, _ITERATIVE_RIDGE = 1e-13, 1e-9
@@ -84,7 +84,8 @@ def _moved(
                 else objective._replace(terms=objective.terms.narrowed(index))
             )
 
-        objective, dense = narrowed(moving), index is not None or len(at) <= DENSE_COORDINATES
+        objective = narrowed(moving)
+        dense = objective.terms.has_hessian(len(at))
         sums = objective.sums(at, 1 + dense)
         # Only the tangents of this pass are used, so a backward pass never runs it forward.
         moved = jax.jvp(lambda moving: narrowed(moving).sums(at, 1), (moving,), (tangents,))[1]
