@@ -25,7 +25,7 @@ class Status(enum.IntEnum):
 _MESSAGES = {
     Status.OK: "the fit converged",
     Status.STEP_LIMIT: (
-        "the fit did not converge within the solver's max_steps; raise it or use solvers.Newton()"
+        "the fit did not converge within the solver's max_steps; raise it or use the default solver"
     ),
     Status.STALLED: (
         "the fit did not converge, since rounding error stopped its progress; "
