@@ -75,20 +75,18 @@ def _claim_slots(table: _Table, key: Array, slot: Array, pending: Array) -> tupl
 
     def probe(state: tuple[Array, ...]) -> tuple[Array, ...]:
         keys, slot, pending, fresh, probes = state
-        free = pending & (keys[slot] == _EMPTY)
-        # Writes to one slot queue up on an accelerator, so a few units claim for the crowds first.
-        claiming = free & (
-            jnp.arange(len(key)) % jnp.maximum(patience >> jnp.minimum(3 * probes, 60), 1) == 0
-        )
+        claiming = pending & (keys[slot] == _EMPTY)
+        if patience:  # Writes to one slot queue up on an accelerator, so a few units go first.
+            turn = jnp.maximum(patience >> jnp.minimum(3 * probes, 60), 1)
+            claiming &= jnp.arange(len(key)) % turn == 0
         keys = keys.at[jnp.where(claiming, slot, size)].max(key, mode="drop")
-        pending &= keys[slot] != key
+        found = keys[slot]
+        pending &= found != key
         # The stride grows, since a small fixed one could stay inside a run of taken slots.
         stride = (((key ^ (key >> 37)) * 0x2545F4914F6CDD1D) >> 40) | 1
-        slot = jnp.where(
-            pending & (keys[slot] != _EMPTY), (slot + stride + 1237 * probes) & (size - 1), slot
-        )
-        fresh |= claiming & ~pending
-        return keys, slot, pending & (keys[slot] != key), fresh, probes + 1
+        moving = pending & (found != _EMPTY)
+        slot = jnp.where(moving, (slot + stride + 1237 * probes) & (size - 1), slot)
+        return keys, slot, pending, fresh | (claiming & ~pending), probes + 1
 
     keys, slot, pending, fresh, _ = jax.lax.while_loop(
         lambda state: state[2].any() & (state[4] < _MAX_PROBES) & ~table.overflowed,

@@ -108,11 +108,6 @@ def with_capacity(needed: Array, smallest: int, largest: int, run: Callable[[int
     )
 
 
-def likely_support(width: int) -> int:
-    """A traced capacity that usually holds the positive weights among `width`."""
-    return 12 if width <= 32 else 20 if width <= 64 else 64
-
-
 def scatter_max(target: Array, place: tuple[Array, ...], values: Array) -> Array:
     """`target.at[place].max(values)`; an eager `target` is overwritten."""
     if not is_eager():

@@ -15,7 +15,6 @@ from .._numerics.staging import (
     compiled,
     fetch,
     is_eager,
-    likely_support,
     namespace,
     round_up,
     with_capacity,
@@ -58,6 +57,11 @@ def _all_atoms_matter(primals: tuple[Array], _: tuple[Array]) -> tuple[Array, Ar
     return jnp.full((), primals[0].size, float), jnp.zeros(())
 
 
+def _likely_support(width: int) -> int:
+    """A traced capacity that usually holds the positive weights among `width`."""
+    return 12 if width <= 32 else 20 if width <= 64 else 64
+
+
 def _on_support(
     whole: Distribution, units: int, run: Callable[[Distribution], T], fitted: bool
 ) -> T:
@@ -87,7 +91,7 @@ def _on_support(
     needed = _atoms_that_matter(jax.lax.stop_gradient(prior.weights) if fitted else prior.weights)
     return with_capacity(
         needed,
-        likely_support(len(prior.weights)),
+        _likely_support(len(prior.weights)),
         len(prior.weights),
         trimmed,
     )

@@ -11,11 +11,12 @@ import jax
 import jax.numpy as jnp
 
 from .._numerics.pytree import Array, Record, Tree
-from .._numerics.staging import is_eager, likely_support, round_up, with_capacity
+from .._numerics.staging import is_eager, round_up, with_capacity
 from .objective import Objective
 
 # Picks a solution where the optimum is not unique, and is too small to bias any other.
 _RIDGE, _ITERATIVE_RIDGE = 1e-13, 1e-9
+_TRACED_CAPACITY = 64
 
 
 class Solved(NamedTuple):
@@ -116,7 +117,7 @@ def _moved(
     else:
         held, width = free[1:].sum(), len(free) - 1
         move, total = with_capacity(
-            held, likely_support(width), width, lambda size: solve_within(size + 1)
+            held, _TRACED_CAPACITY, width, lambda size: solve_within(size + 1)
         )
     return Solved(move, total, jax.jvp(results, (moving, coordinates), (tangents, move))[1])
 
