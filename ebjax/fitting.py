@@ -1,10 +1,17 @@
 """Estimating a prior."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import numpy as np
 
 from ._numerics import progress as progress_bar
 from ._numerics.pytree import Array, Record, Tree
+from ._numerics.staging import is_traced
 from .data.base import Data, check_data
+from .decisions.intervals import WIDENED, Evidence
+from .describing import described
 from .dist import Distribution
 from .families import NPMLE, Custom, Family
 from .families.base import Flags
@@ -25,8 +32,14 @@ class Fit(Record):
     - `steps`: the solver's steps.
     - `boundary`: the estimated parameters that lie exactly on an end of their range.
     - `unidentified`: those that the likelihood does not depend on, whose values mean nothing.
+    - `family`: the family's name.
+    - `units`: N, the total weight of the fitted units.
+    - `noise`: their typical standard error, on the model's variance-stabilised scale.
+
+    `print(fit)` shows these for a reader.
     """
 
+    _static = ("family",)
     prior: Distribution
     parameters: Tree
     log_likelihood: Array
@@ -36,6 +49,12 @@ class Fit(Record):
     steps: Array
     boundary: Flags
     unidentified: Flags
+    family: str
+    units: Array
+    noise: Array
+
+    # Kept out of the pytree, so that no transformation copies the data.
+    _source: ClassVar["_Source | None"] = None
 
     def _shown(self) -> dict[str, Any]:
         optional = "parameters", "boundary", "unidentified"
@@ -43,12 +62,60 @@ class Fit(Record):
         return {
             name: value
             for name, value in fields
-            if name not in optional or repr(value) not in ("{}", "()")
+            if name != "noise" and (name not in optional or repr(value) not in ("{}", "()"))
         }
+
+    def __str__(self) -> str:
+        return repr(self) if is_traced(self) or np.ndim(self.gap) else described(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._fields}
 
     def posterior(self, data: Data) -> Posterior:
         """The posterior of fitted or new units: `ebjax.posterior(self.prior, data)`."""
         return Posterior(self.prior, data, _fitted=True)
+
+    def interval(self, data: Data, level: Any = 0.95) -> tuple[Array, Array]:
+        """`(lower, upper)` for each unit's θ, allowing for the prior having been estimated.
+
+        On average over units they cover θ with about the probability `level`, or more, even where
+        the prior has collapsed to a point or has the wrong shape. `level` is a number or has shape
+        (N,). Works under `jit`, `vmap` and `grad`.
+
+        >>> import ebjax as eb
+        >>> data = eb.NormalData([28, 8, -3, 7, -1, 1, 18, 12], [15, 10, 16, 11, 9, 11, 10, 18])
+        >>> fit = eb.fit(data, eb.families.Normal())
+        >>> lower, upper = fit.interval(data)
+        >>> print(fit.posterior(data).sd()[1], lower[1] < 0 < 15 < upper[1])
+        0.0 True
+        """
+        return self._widened(data, level)[2:]
+
+    def standard_errors(self) -> Tree:
+        """The standard error of each estimated parameter, from the objective's Hessian.
+
+        They are shaped like `parameters`, with a dict for coefficients. A parameter on its boundary
+        or unidentified gets NaN. Under `jit` and `vmap`, call this inside the transformation.
+        """
+        if self._source is None:
+            raise ValueError(
+                "standard errors need the fit's data, which a loaded, copied or transformed fit "
+                "does not keep; call standard_errors() on the result of eb.fit itself"
+            )
+        return self._source.errors()
+
+    def _widened(self, data: Data, level: Any) -> tuple[Array, ...]:
+        posterior = self.posterior(data)
+        level = posterior._argument("level", level, probability=True)
+        shared = (a for a in jax.tree.leaves(self.parameters) if np.shape(a) != (len(data),))
+        evidence = Evidence(self.units, self.noise, max(2.0, float(sum(map(np.size, shared)))))
+        return posterior._run(WIDENED, level, evidence)  # type: ignore[arg-type]
+
+
+class _Source(NamedTuple):
+    data: Data
+    family: Family
+    errors: Callable[[], Tree]
 
 
 def fit(
@@ -90,6 +157,7 @@ def fit(
     if isinstance(init, Fit):
         start = init.parameters if isinstance(family, Custom) else init.prior
     with progress_bar.shown(progress):
-        prior, parameters, total, report = family._estimate(data, start, checked_tol(tol), solver)
+        *found, report, errors = family._estimate(data, start, checked_tol(tol), solver)
     report = report._replace(status=announce(report.status, report.gap))
-    return Fit._unchecked(prior, parameters, total, *report)
+    fields = dict(zip(Fit._fields[:3], found, strict=True)) | report._asdict()
+    return Fit(**fields, family=type(family).__name__, _source=_Source(data, family, errors))

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .pytree import Array
+from .staging import is_eager, namespace
 
 LOG_2PI = math.log(2 * math.pi)
 _LOG_OF_ZERO = -1e200
@@ -102,11 +104,14 @@ def _log1p_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Ar
 
 def root(x: Array) -> Array:
     """The square root, with slope 0 at 0."""
-    return jnp.where(x == 0, 0.0, jnp.sqrt(jnp.where(x == 0, 1.0, x)))
+    xp = namespace()
+    return xp.where(x == 0, 0.0, xp.sqrt(xp.where(x == 0, 1.0, x)))
 
 
 def angle(y: Array, x: Array) -> Array:
     """`arctan2` in the first quadrant, in a form that vectorises. It halves the angle twice."""
+    if is_eager():
+        return np.arctan2(y, x)
     slope = jnp.where(y < x, y, x) / jnp.where(y < x, x, y)
     for _ in range(2):
         slope /= 1 + jnp.sqrt(1 + slope * slope)

@@ -222,6 +222,18 @@ class ScaledData(Data):
     def _from_scale(self, position: Array) -> Array:
         raise NotImplementedError
 
+    def _to_scale(self, theta: Array) -> Array:
+        return theta
+
+    def _moments_on_scale(self, mean: Array, sd: Array) -> tuple[Array, Array]:
+        """About the mean and sd of the position of a θ with this mean and sd."""
+        slope = self._slope(mean)
+        return self._to_scale(mean), sd / jnp.where(slope > 0, slope, 1.0)
+
+    def _unshrunk(self, z: Array, *row: Array) -> tuple[Array, Array]:
+        """`_locate`, such that z widths to either side cover θ as a normal's would."""
+        return self._locate(*row)
+
     def _kind(self, *row: Array) -> Array:
         """A whole number below 256 that sets apart rows which differ in a third column."""
         return 0

@@ -76,8 +76,11 @@ class BinomialData(ScaledData):
     def _from_scale(self, position: Array) -> Array:
         return namespace().sin(position / 2) ** 2
 
+    def _to_scale(self, theta: Array) -> Array:
+        return 2 * angle(root(theta), root(namespace().maximum(1 - theta, 0.0)))
+
     def _slope(self, theta: Array) -> Array:
-        return (theta * (1 - theta)) ** 0.5
+        return root(namespace().maximum(theta * (1 - theta), 0.0))
 
 
 def _failures(successes: Array, trials: Array) -> Array:

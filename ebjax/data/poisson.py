@@ -68,5 +68,8 @@ class PoissonData(ScaledData):
     def _from_scale(self, position: Array) -> Array:
         return (position / 2) ** 2
 
+    def _to_scale(self, theta: Array) -> Array:
+        return 2 * root(theta)
+
     def _slope(self, theta: Array) -> Array:
-        return theta**0.5
+        return root(theta)

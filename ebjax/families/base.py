@@ -1,6 +1,7 @@
 """The protocol between `fit` and a family."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -48,6 +49,8 @@ class Report(NamedTuple):
     steps: Array
     boundary: Flags = NO_FLAGS
     unidentified: Flags = NO_FLAGS
+    units: Array = np.nan
+    noise: Array = np.nan
 
 
 class Estimate(NamedTuple):
@@ -55,6 +58,8 @@ class Estimate(NamedTuple):
     parameters: Tree
     log_likelihood: Array
     report: Report
+    # Gives the standard errors of `parameters`.
+    errors: Callable[[], Tree]
 
 
 # The results of `Solved` are the prior and the parameters.
@@ -82,9 +87,17 @@ class Family(Record):
     def _estimate(self, data: Data, init: Any, tol: Array, solver: Any) -> Estimate:
         solver = checked_solver(solver, self._solvers, type(self).__name__)
         inputs = self, data, self._initial(init), tol
-        solved, (_, report) = solve_implicitly(_fit, _tangents, *inputs, like=data, solver=solver)
+        solved, (optimum, report) = solve_implicitly(
+_fit, _tangents, *inputs, like=data, solver=solver)
         prior, parameters = solved.results
-        return Estimate(prior, parameters, solved.log_likelihood, report)
+        errors = partial(self._standard_errors, data, solved.coordinates, optimum)
+        return Estimate(prior, parameters, solved.log_likelihood, report, errors)
+
+    def _standard_errors(self, data: Data, coordinates: Array, optimum: Optimum) -> Tree:
+        raise ValueError(
+            f"{type(self).__name__} estimates mixture weights, which have no standard errors; "
+            "fit.interval allows for them"
+        )
 
 
 def _fit(family: Family, data: Data, init: Tree, tol: Array, *, solver: Any) -> Fitted:

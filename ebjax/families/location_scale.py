@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
+
 from .._numerics.arrays import passes
 from .._numerics.precision import in_float64
 from .._numerics.pytree import Array, Tree
@@ -17,6 +19,8 @@ from .links import Location, Positive
 from .normal import Normal
 from .parametric import check_lengths, checked_parameter
 from .pilot import usable_weights
+from .smooth import SmoothFamily
+from .survey import survey
 
 
 class LocationScale(Family):
@@ -69,12 +73,12 @@ class LocationScale(Family):
             )
         rule = _Shifting._unchecked(None, values.get("loc"), values["scale"])
         options: Any = {"like": data, "estimated": self.scale is None}
-        rule, standard, change = in_float64(_standardised, rule, frame, data, **options)
+        rule, standard, change, noise = in_float64(_standardised, rule, frame, data, **options)
 
         if isinstance(init, Conditional) and isinstance(init.rule, _Shifting):
             init = init.rule
         init = init.base if isinstance(init, Shifted | _Shifting) else init
-        base, parameters, total, report = self.base._estimate(standard, init, tol, solver)
+        base, parameters, total, report, base_errors = self.base._estimate(standard, init, tol, solver)
         if isinstance(base, Conditional) or base._units() is not None:
             raise ValueError("base must give one prior for all units, without Linear() or arrays")
         rule = rule._replace(base=base)
@@ -82,7 +86,14 @@ class LocationScale(Family):
         if first is not None:
             report = _combined(first.report, report)
         own = {"loc": self.loc if rule.loc is None else rule.loc, "scale": rule.scale}
-        return Estimate(prior, own | {"base": parameters}, total + change, report)
+
+        def errors() -> Tree:
+            found = {} if first is None else first.errors()
+            named = {name: found[source] for name, source in sources.items() if source in found}
+            return named | ({"base": base_errors()} if isinstance(self.base, SmoothFamily) else {})
+
+        report = report._replace(noise=noise)
+        return Estimate(prior, own | {"base": parameters}, total + change, report, errors)
 
 
 class _Shifting(Rule):
@@ -105,9 +116,10 @@ class _Shifting(Rule):
 def _standardised(
     rule: _Shifting, frame: Conditional | None, data: Data, *, estimated: bool
 ) -> Tree:
-    """The rule as used, the data about u, and what that takes from the log-likelihood."""
+    """The rule as used, the data about u, what that takes from the log-likelihood, and the noise."""
     xp, (rule, frame, data) = namespace(), fetch((rule, frame, data))
     weights = usable_weights(data._model(), data._rows())
+    noise = survey(data, jax.lax.stop_gradient(data._rows()), constants=False).noise
     if estimated:  # A normal prior may collapse where the base would not, and any unit serves then.
         unit = xp.where(weights > 0, data.columns[1], xp.inf).min() if rule.loc is not None else 1.0
         rule = rule._replace(scale=xp.where(rule.scale == 0, unit, rule.scale))
@@ -120,7 +132,7 @@ def _standardised(
     )
     first, second, *others = data.columns
     if isinstance(data, PoissonData):
-        return rule, data._replace(columns=(first, second * scale)), xp.zeros(())
+        return rule, data._replace(columns=(first, second * scale)), xp.zeros(()), noise
 
     def divided(column: Array) -> Array:
         """Missing and infinite values pass by, so that they do not reach the derivative."""
@@ -129,7 +141,7 @@ def _standardised(
 
     second = second if isinstance(data, VarianceData) else divided(second)
     change = -(weights * xp.log(scale)).sum()
-    return rule, data._replace(columns=(divided(first - loc), second, *others)), change
+    return rule, data._replace(columns=(divided(first - loc), second, *others)), change, noise
 
 
 def _combined(first: Report, second: Report) -> Report:

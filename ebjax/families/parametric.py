@@ -6,10 +6,11 @@ from typing import Any, ClassVar
 import jax
 
 from .._numerics.arrays import Check, as_array, raise_first
-from .._numerics.pytree import Record, Tree
+from .._numerics.pytree import Array, Record, Tree
 from .._numerics.staging import fetch, is_traced, namespace
 from .._numerics.units import Rows
 from ..data.base import Data
+from ..data.normal import NormalData
 from ..dist import Conditional, Distribution
 from ..dist.law import Law
 from ..posterior.update import QUADRATURE_WIDTH, has_closed_form
@@ -19,13 +20,14 @@ from ..solvers.objective import DENSE_COORDINATES, Objective, Terms
 from ..solvers.search import Starts
 from ..solvers.status import Status
 from .base import Flags
+from .information import ExpectedNormal
 from .linear import Linear, covariate_means, design
 from .links import Link
 from .pilot import Pilot, pilot, stand_ins, subsample, usable_weights
 from .regression import LinearRule, RegressionTerms
 from .smooth import Plan, Reading, SmoothFamily
 from .survey import Survey
-from .terms import ParametricTerms, Values, stacked
+from .terms import ParametricTerms, Restricted, Values, stacked
 
 # A predictor this large has run off toward a limit that no finite coefficients reach.
 _RUNAWAY = 4.0
@@ -125,6 +127,12 @@ class Parametric(SmoothFamily):
         return RegressionTerms._unchecked(
             model, width, self, links, designs, frame, self._varying()
         )
+
+    def _informing(self, terms: Any, coordinates: Array) -> Terms:
+        inner = terms.inner if isinstance(terms, Restricted) else terms
+        if tuple(self._links) != ("loc", "scale") or not isinstance(inner.model, NormalData):
+            return terms
+        return ExpectedNormal._unchecked(inner, coordinates, inner is not terms)
 
     def _rows(self, data: Data, rows: Rows) -> Rows:
         if not (self._linear() or self._varying()):

@@ -155,7 +155,7 @@ class RegressionTerms(ParametricTerms):
         columns, weights, designs, varying = self.units(block)
         predictors = self.predictors(coordinates, designs, len(weights))
         scale = jax.vmap(self.unit_values)(predictors, varying)["scale"]
-        return weights, self.precision(columns[1], scale), designs["loc"]
+        return weights, self.precision(columns[1], scale), designs.get("loc")
 
     def results(self, coordinates: Array) -> Tree:
         values = self.family._given() | self.varying

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from .._numerics.arrays import Check, passes, raise_first
+from .._numerics.precision import in_float64
 from .._numerics.pytree import Array, Tree
 from .._numerics.staging import branch, is_eager, namespace
 from .._numerics.units import Rows, map_units, resident
@@ -20,6 +21,7 @@ from ..solvers.search import Starts, maximise
 from ..solvers.sensitivity import Optimum, Solved
 from ..solvers.status import Status
 from .base import NO_FLAGS, Family, Fitted, Flags, Report
+from .information import standard_errors
 from .survey import Survey, survey
 
 
@@ -97,8 +99,16 @@ class SmoothFamily(Family):
         report = Report(
             summit.gap * seen.total_weight, converged, status, summit.steps, boundary, unidentified
         )
+        report = report._replace(units=seen.total_weight, noise=seen.noise)
         optimum = Optimum(free, plan.context, converged)
         return Solved(coordinates, summit.at.log_likelihood, results), (optimum, report)
+
+    def _informing(self, terms: Terms, coordinates: Array) -> Terms:
+        """An objective whose Hessian is the information about the coordinates."""
+        return terms
+
+    def _standard_errors(self, data: Data, coordinates: Array, optimum: Optimum) -> Tree:
+        return in_float64(standard_errors, self, data, coordinates, optimum, like=data)
 
     def _raise_for_impossible_row(self, objective: Objective, coordinates: Array) -> None:
         terms = objective.terms

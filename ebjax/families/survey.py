@@ -9,6 +9,7 @@ import numpy as np
 
 from .._numerics import progress
 from .._numerics.pytree import Array, Tree
+from .._numerics.special import log
 from .._numerics.staging import is_eager, namespace
 from .._numerics.units import Rows, fold_units
 from ..data.base import Data, ScaledData
@@ -20,11 +21,17 @@ class Survey(NamedTuple):
     total_weight: Array  # of the informative rows
     units: Array  # their number
     log_peak: Array  # the part of the log-likelihood that no prior changes
+    log_width: Array  # the weighted sum of log standard errors; NaN for a model without a scale
     # The extreme estimates and standard errors, on the model's scale.
     low: Array
     high: Array
     finest: Array
     widest: Array
+
+    @property
+    def noise(self) -> Array:
+        """A typical standard error: their geometric mean."""
+        return namespace().exp(self.log_width / self.total_weight)
 
     @property
     def anchored(self) -> Array:
@@ -47,7 +54,7 @@ def locate(model: ScaledData, block: Rows) -> tuple[Rows, Array, Array, Array]:
 
 def _merge(a: Survey, b: Survey) -> Survey:
     xp = namespace()
-    joins = xp.logical_or, xp.add, xp.add, xp.add, xp.minimum, xp.maximum, xp.minimum, xp.maximum
+    joins = xp.logical_or, *[xp.add] * 4, *[xp.minimum, xp.maximum] * 2
     return Survey(*(join(x, y) for join, x, y in zip(joins, a, b, strict=True)))
 
 
@@ -65,6 +72,7 @@ class _Accumulate:
         columns, weights = model._screened(block)
         counted = weights > 0
         peaks = jnp.where(counted, weights * model._log_peak(*columns), 0.0)
+        scaled = isinstance(model, ScaledData)
         position, width = model._locate(*columns) if isinstance(model, ScaledData) else (0.0, 1.0)
         extremes = [
             jnp.where(counted, values, nothing)
@@ -76,6 +84,7 @@ class _Accumulate:
             weights,
             1.0 * counted,
             peaks if self.constants else jnp.zeros_like(weights),
+            jnp.where(counted, weights * log(width), 0.0) if scaled else jnp.nan * weights,
             *extremes,
         )
         block_seen = jax.lax.reduce(each, tuple(_nothing()), _combined, (0,))
@@ -83,7 +92,7 @@ class _Accumulate:
 
 
 def _nothing() -> Survey:
-    values = 0.0, 0.0, 0.0, np.inf, -np.inf, np.inf, -np.inf
+    values = 0.0, 0.0, 0.0, 0.0, np.inf, -np.inf, np.inf, -np.inf
     return Survey(np.asarray(False), *map(np.asarray, values))
 
 

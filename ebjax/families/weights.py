@@ -85,7 +85,8 @@ class Weighing(NamedTuple):
         coordinates, optimum = weight_optimum(outcome.weights, outcome.converged, context, **place)
         results = layout.results(coordinates[0], outcome.weights)
         solved = Solved(coordinates, outcome.log_likelihood + self.seen.log_peak, results)
-        return solved, (optimum, Report(outcome.gap, outcome.converged, status, outcome.steps))
+        report = Report(outcome.gap, outcome.converged, status, outcome.steps)
+        return solved, (optimum, report._replace(units=self.seen.total_weight, noise=self.seen.noise))
 
 
 class ModelLayout(Layout):

@@ -138,7 +138,14 @@ class FromMarginal:
     rule: Callable[..., Array]
 
 
-Summary = LawSummary | FromMarginal | None
+@dataclass(frozen=True)
+class FromUnit:
+    """`rule(unit, prior, model, row, informative, own argument, shared argument)`."""
+
+    rule: Callable[..., Tree]
+
+
+Summary = LawSummary | FromMarginal | FromUnit | None
 
 
 @dataclass(frozen=True)
@@ -170,6 +177,8 @@ class _Kernel:
             if isinstance(self.summary, FromMarginal):
                 value = self.summary.rule(partial(log_marginal, law, model), model, *row)
                 value = jnp.where(informative, value, law._moments()[0])
+            elif isinstance(self.summary, FromUnit):
+                value = self.summary.rule(unit, law, model, row, informative, own, argument)
             else:
                 value = (
                     self.summary(unit.posterior, own, argument)
