@@ -3,6 +3,7 @@
 from .base import Data
 from .binomial import BinomialData
 from .custom import CustomData
+from .multivariate import MultivariateNormalData
 from .normal import NormalData
 from .poisson import PoissonData
 from .student import StudentData
@@ -12,6 +13,7 @@ __all__ = [
     "BinomialData",
     "CustomData",
     "Data",
+    "MultivariateNormalData",
     "NormalData",
     "PoissonData",
     "StudentData",

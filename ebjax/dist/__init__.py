@@ -8,6 +8,7 @@ from .exponential import Exponential, Laplace
 from .gamma import Gamma
 from .inverse_chi2 import ScaledInvChi2
 from .mixture import Mixture
+from .multivariate import MultivariateNormal
 from .normal import Normal
 from .shifted import Shifted
 from .uniform import Uniform
@@ -22,6 +23,7 @@ __all__ = [
     "Gamma",
     "Laplace",
     "Mixture",
+    "MultivariateNormal",
     "Normal",
     "PointMass",
     "ScaledInvChi2",

@@ -6,22 +6,31 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._numerics.arrays import Check
-from .._numerics.pytree import Array
+from .._numerics.arrays import Check, as_array
+from .._numerics.pytree import Array, Record
+from .._numerics.triangular import symmetrised
 from .base import Distribution, finite, weight_checks
 from .blend import Group
 from .law import Atom, Law
+from .vector import VectorDistribution
 
 
 class Discrete(Distribution, Law):
     """Mass `weights[j]` at `atoms[j]`. Each has shape (M,), or (N, M) to vary by unit.
 
-    Atoms may repeat and come in any order. Weights must sum to 1.
+    Atoms may repeat and come in any order. Weights must sum to 1. For a vector θ, `atoms` has
+    shape (M, d) and `weights` (M,); where M equals d, the kind of data decides which is meant.
     """
 
     _rank = 1
     atoms: Array
     weights: Array
+
+    def __new__(cls, atoms: Any = None, weights: Any = None) -> "Discrete":
+        shape = as_array("atoms", atoms, copy=False).shape
+        vectors = len(shape) == 2 and shape[0] != shape[1] and shape[1] > 0
+        vectors = vectors and as_array("weights", weights, copy=False).shape == shape[:1]
+        return object.__new__(VectorDiscrete if vectors else cls)
 
     def __init__(self, atoms: Any, weights: Any) -> None:
         super().__init__(atoms=atoms, weights=weights)
@@ -63,7 +72,9 @@ class Discrete(Distribution, Law):
 
     def _support(self) -> tuple[Array, Array]:
         held = self.weights > 0
-        return self.atoms.min(where=held, initial=jnp.inf), self.atoms.max(where=held, initial=-jnp.inf)
+        return self.atoms.min(where=held, initial=jnp.inf), self.atoms.max(
+            where=held, initial=-jnp.inf
+        )
 
     def _mass_at(self, t: Array) -> Array:
         return self._mass(self.atoms == t)
@@ -88,6 +99,37 @@ class Discrete(Distribution, Law):
 
     def _sample(self, key: Array, n: int) -> Array:
         return jax.random.choice(key, self.atoms, (n,), p=self.weights / self._total())
+
+
+class VectorDiscrete(VectorDistribution, Discrete):  # type: ignore[misc]
+    """The `Discrete` with `atoms` of shape (M, d) and `weights` of shape (M,)."""
+
+    atoms: Array
+    weights: Array
+
+    def __init__(self, atoms: Any, weights: Any) -> None:
+        Record.__init__(self, atoms=as_array("atoms", atoms), weights=as_array("weights", weights))
+        self._raise_if_invalid()
+
+    @property
+    def _dimension(self) -> int:
+        return self.atoms.shape[-1]
+
+    def _coordinates(self, *, ordered: bool) -> Discrete:
+        atoms = self.atoms.T
+        if not ordered:
+            return Discrete._unchecked(atoms, jnp.broadcast_to(self.weights, atoms.shape))
+        order = jnp.argsort(atoms)
+        return Discrete._unchecked(jnp.take_along_axis(atoms, order, 1), self.weights[order])
+
+    def _covariance(self) -> Array:
+        shares = self.weights / self._total()
+        offsets = self.atoms - shares @ self.atoms
+        return symmetrised((offsets.T * shares) @ offsets)
+
+    def _expect(self, function: Callable[[Array], Array]) -> Array:
+        index = Discrete._unchecked(jnp.arange(len(self.weights)), self.weights)
+        return index._expect(lambda j: function(self.atoms[j]))
 
 
 class PointMass(Distribution):

@@ -5,6 +5,7 @@ from .conjugate import Beta, Gamma, ScaledInvChi2
 from .custom import Custom
 from .location_scale import LocationScale
 from .log_spline import LogSpline
+from .multivariate import MultivariateNormal
 from .normal import Normal
 from .npmle import NPMLE, SmoothNPMLE
 from .spike import PointExponential, PointLaplace, PointNormal
@@ -18,6 +19,7 @@ __all__ = [
     "Gamma",
     "LocationScale",
     "LogSpline",
+    "MultivariateNormal",
     "Normal",
     "PointExponential",
     "PointLaplace",

@@ -21,11 +21,12 @@ from .._numerics.pytree import Array, Record, Tree
 from .._numerics.staging import bincount, fetch, is_eager, namespace, round_up, scatter_max
 from .._numerics.units import Rows
 from ..data.base import Data, ScaledData
+from ..data.multivariate import NEEDS_VECTORS, MultivariateNormalData
 from ..solvers.compression import SLOTS
 from .survey import Survey, locate
 
 DEFAULT_SIZE = 300
-MAX_SIZE = 8192
+MAX_SIZE, MAX_VECTOR_SIZE = 8192, 65_536
 # Points for each box below which shrinkage can do more harm than good.
 _COARSEST = 0.7
 _MAX_DOUBLINGS = 3
@@ -35,6 +36,7 @@ class OnGrid(Record):
     """A family with a `grid`: an array of θ, a number of points, or None."""
 
     _static: ClassVar[tuple[str, ...]] = ("size",)
+    _takes_vectors: ClassVar[bool] = False
     atoms: Array | None
     size: int | None
 
@@ -44,12 +46,18 @@ class OnGrid(Record):
             size = int(grid)
         elif grid is not None:
             atoms = as_array("grid", grid, boolean=False)
-            if atoms.ndim != 1:
+            if not 1 <= atoms.ndim <= 1 + self._takes_vectors:
                 raise ValueError(f"grid has shape {atoms.shape}; it needs (M,), a size or None")
-        points = size if atoms is None else len(atoms)
-        if points is not None and not 1 <= points <= MAX_SIZE:
-            raise ValueError(f"grid has {points} points; it needs from 1 to the limit, {MAX_SIZE}")
         super().__init__(atoms=atoms, size=size, **others)
+        self._check_size(vectors=self._takes_vectors and (atoms is None or atoms.ndim == 2))
+
+    def _check_size(self, *, vectors: bool) -> None:
+        points = self.size if self.atoms is None else len(self.atoms)
+        if points is not None and not 1 <= points <= (MAX_VECTOR_SIZE if vectors else MAX_SIZE):
+            raise ValueError(
+                f"grid has {points} points; it needs from 1 to the limit, {MAX_SIZE}"
+                + f" ({MAX_VECTOR_SIZE} for MultivariateNormalData)" * self._takes_vectors
+            )
 
     @property
     def grid(self) -> Array | int | None:
@@ -65,6 +73,11 @@ class OnGrid(Record):
 
     def _grid(self, model: Data, rows: Rows, seen: Survey) -> tuple[Array, Array, Tree]:
         """The grid, whether it is too coarse, and its origin for `_regrown`."""
+        if isinstance(model, MultivariateNormalData):
+            raise ValueError(f"family: {NEEDS_VECTORS}")
+        self._check_size(vectors=False)
+        if self.atoms is not None and self.atoms.ndim > 1:
+            raise ValueError(f"grid has shape {self.atoms.shape}; these data need (M,)")
         if self.atoms is not None:
             return fetch(self.atoms), namespace().asarray(False), None
         if not isinstance(model, ScaledData):

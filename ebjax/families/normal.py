@@ -9,12 +9,15 @@ from .._numerics.arrays import Check
 from .._numerics.pytree import Array, Tree
 from .._numerics.staging import is_eager, namespace
 from .._numerics.units import Rows, fold_units
-from ..data import Data, NormalData
+from ..data import Data, MultivariateNormalData, NormalData
 from ..solvers.base import Solver
 from ..solvers.gradient import Gradient
 from ..solvers.objective import Objective, Terms
 from ..solvers.search import Starts
+from .base import Estimate
+from .linear import Linear
 from .links import Link, Location, Scale
+from .multivariate import MultivariateNormal
 from .parametric import Parametric
 from .pilot import RUNGS, Pilot
 from .smooth import Plan
@@ -27,7 +30,7 @@ class Normal(Parametric):
 
     With `reml`, `scale` maximises the restricted likelihood, which allows for `loc` having been
     estimated; `log_likelihood` is still the ordinary one. Normal data with one common standard
-    error is fitted in closed form.
+    error is fitted in closed form. For `MultivariateNormalData`, this is `MultivariateNormal(loc)`.
     """
 
     _static = ("reml",)
@@ -41,6 +44,16 @@ class Normal(Parametric):
         if not isinstance(reml, bool):
             raise ValueError(f"reml must be True or False, not {reml!r}")
         super().__init__(loc=loc, scale=scale, reml=reml)
+
+    def _estimate(self, data: Data, init: Any, tol: Array, solver: Any) -> Estimate:
+        if not isinstance(data, MultivariateNormalData):
+            return super()._estimate(data, init, tol, solver)
+        if self.reml or self.scale is not None or isinstance(self.loc, Linear):
+            raise ValueError(
+                "family: for MultivariateNormalData, Normal takes no scale, reml or Linear; "
+                "use families.MultivariateNormal(loc, cov)"
+            )
+        return MultivariateNormal(self.loc)._estimate(data, init, tol, solver)
 
     def _law(self, loc: Array, scale: Array) -> dist.Normal:
         return dist.Normal._unchecked(loc, scale)

@@ -9,15 +9,17 @@ from .._numerics.arrays import Check, as_number, passes, raise_first
 from .._numerics.pytree import Array, Record, Tree
 from .._numerics.staging import fetch, is_traced, namespace
 from .._numerics.units import Rows, resident
+from ..data import MultivariateNormalData
 from ..data.base import Data, ScaledData
 from ..dist import Discrete, Distribution, Mixture, Normal
 from ..solvers.mixture import MixtureSolver
 from ..solvers.weight_terms import WeightTerms
-from .base import Fitted
+from .base import Estimate, Fitted
 from .grid import OnGrid, moved_to
 from .links import Scale
 from .pilot import pilot
 from .survey import survey
+from .vector_npmle import VectorNPMLE
 from .weights import ComponentLikelihood, MixtureFamily, ModelLayout, Weighing
 
 
@@ -27,13 +29,24 @@ class NPMLE(OnGrid, MixtureFamily):
     `grid` is an array of values of θ; or a number of points, which are placed where the data are;
     or None, which also takes their number from the data (300 under `jit` and `vmap`). At most 8192
     points. The fitted prior is a `Discrete` on the whole grid, with zeros off its support.
+
+    For `MultivariateNormalData` the array has shape (M, d), the limit is 65,536 points, and the
+    number under `jit` and `vmap` is 512.
     """
+
+    _takes_vectors = True
 
     def __init__(self, grid: Any = None) -> None:
         super().__init__(grid)
 
+    def _estimate(self, data: Data, init: Any, tol: Array, solver: Any) -> Estimate:
+        if not (self._takes_vectors and isinstance(data, MultivariateNormalData)):
+            return super()._estimate(data, init, tol, solver)
+        family = VectorNPMLE(self.atoms, self.size, data.x.shape[1])
+        return family._estimate(data, init, tol, solver)
+
     def _masses(self, prior: Any) -> tuple[Array, Array] | None:
-        return (prior.atoms, prior.weights) if isinstance(prior, Discrete) else None
+        return (prior.atoms, prior.weights) if type(prior) is Discrete else None
 
     def _checks(self, model: Data) -> list[Check]:
         return []
@@ -91,6 +104,7 @@ class SmoothNPMLE(NPMLE):
     prior is a point, (4 / Σ se⁻⁴)^¼, and at least half the grid's median spacing.
     """
 
+    _takes_vectors = False
     bandwidth: Array | None
 
     def __init__(self, grid: Any = None, bandwidth: Any = None) -> None:

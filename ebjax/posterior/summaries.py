@@ -13,12 +13,25 @@ from .._numerics.precision import in_float64
 from .._numerics.pytree import Array, Record, Tree
 from .._numerics.staging import is_eager, is_traced, namespace
 from .._numerics.warning import warn
+from ..data import MultivariateNormalData
 from ..data.base import Data, check_data
-from ..dist import Conditional, Distribution
+from ..dist import Conditional, Discrete, Distribution
 from ..dist.base import Draws, LawSummary, cdf, checked_argument, checked_key, moments, quantile, sf
 from ..dist.blend import groups_of
 from ..dist.law import Law
-from .bayes import FAR, IMPOSSIBLE, INVALID, UNSUITABLE, Summary, covariates_for, for_each_unit
+from ..dist.multivariate import CUBATURE_POINTS
+from ..dist.vector import ByCoordinate, VectorDistribution
+from .bayes import (
+    FAR,
+    IMPOSSIBLE,
+    INVALID,
+    UNSUITABLE,
+    Summaries,
+    Summary,
+    covariates_for,
+    for_each_unit,
+)
+from .vector import as_vector_prior, for_each_vector
 
 
 class Posterior(Record):
@@ -34,9 +47,11 @@ class Posterior(Record):
     data: Data
     _fitted: bool
 
+    def __new__(cls, prior: Any = None, data: Any = None, **_: Any) -> "Posterior":
+        return object.__new__(VectorPosterior if isinstance(data, MultivariateNormalData) else cls)
+
     def __init__(self, prior: Distribution, data: Data, *, _fitted: bool = False) -> None:
-        check_pair(prior, data)
-        super().__init__(prior=prior, data=data, _fitted=_fitted)
+        super().__init__(prior=check_pair(prior, data), data=data, _fitted=_fitted)
 
     def _shown(self) -> dict[str, Any]:
         return {"prior": self.prior, "data": self.data}
@@ -135,6 +150,50 @@ class Posterior(Record):
         )
 
 
+class VectorPosterior(Posterior):
+    """The `Posterior` of a vector θ.
+
+    Moments, tails, quantiles, intervals and sign rates describe each coordinate, and have shape
+    (N, d). An argument `t`, `q`, `level` or `null` is a number or has shape (d,) or (N, d).
+    """
+
+    data: MultivariateNormalData
+
+    def cov(self) -> Array:
+        """The covariance matrix of θ given x, of shape (N, d, d)."""
+        return super()._run(_covariance)
+
+    def expect(self, f: Callable[[Array], Array]) -> Array:
+        """E[f(θ) | x], for a JAX function `f` of one θ of shape (d,)."""
+        function = Closure("f", f, jax.ShapeDtypeStruct(self.data.x.shape[1:], np.float64))
+        nodes = 0 if isinstance(self.prior, Discrete) else CUBATURE_POINTS
+        return super()._run(_expect, shared=function, width=nodes)
+
+    def sample(self, key: Array, n: int = 1) -> Array:
+        """`n` independent draws for each unit, of shape (n, N, d), from a JAX random `key`."""
+        key, rows = checked_key(key, n), np.arange(len(self), dtype=float)
+        return super()._run(Draws(int(n)), rows, key, int(n)).swapaxes(0, 1)
+
+    def _has_spike(self, null: Array) -> bool:
+        if is_traced(self.prior, null):
+            return True
+        if isinstance(self.prior, Discrete):
+            return bool(np.isin(self.prior.atoms, null).any())
+        return bool(np.any(self.prior.sd() == 0) and np.isin(self.prior.mean(), null).any())
+
+    def _argument(self, name: str, values: Any, *, probability: bool = False) -> Array:
+        array, shape = checked_argument(name, values, probability=probability), self.data.x.shape
+        if array.shape not in ((), shape[1:], shape):
+            raise ValueError(f"{name} has shape {array.shape}; it needs (), {shape[1:]} or {shape}")
+        return array if array.ndim != 1 else array[None]
+
+    def _run(
+        self, summary: LawSummary, own: Tree = None, shared: Tree = None, width: int = 0
+    ) -> Tree:
+        each = ByCoordinate(summary, ordered=summary in (quantile, _interval))
+        return super()._run(each, own, shared, width)
+
+
 def posterior(prior: Distribution, data: Data) -> Posterior:
     """The lazy posterior of each unit's θ. The units need not be those that `prior` was fitted to.
 
@@ -151,20 +210,29 @@ def marginal_log_prob(prior: Distribution, data: Data) -> Array:
 
     Works under `jit`, `vmap` and `grad`. An omitted or uninformative unit gets 0.
     """
-    check_pair(prior, data)
-    return in_float64(_marginal, prior, data, like=data)
+    return in_float64(_marginal, check_pair(prior, data), data, like=data)
 
 
-def check_pair(prior: Any, data: Any) -> None:
+def check_pair(prior: Any, data: Any) -> Distribution:
+    """The prior, as one of vectors if the data have them."""
     if not isinstance(prior, Distribution):
         raise ValueError(f"prior must be from ebjax.dist or a fit, not {type(prior).__name__}")
     check_data(data)
+    if isinstance(data, MultivariateNormalData):
+        return as_vector_prior(prior, data.x.shape[1])
+    if isinstance(prior, VectorDistribution):
+        raise ValueError(f"prior has a vector θ, which needs MultivariateNormalData: {prior!r}")
     if isinstance(prior, Conditional):
         prior._matched(data.covariates, data.covariate_names)
     if prior._units() not in (None, len(data)):
         leaves = zip(prior._ranks(), jax.tree.leaves(prior), strict=True)
         name, shape = next((name, a.shape) for (name, rank), a in leaves if a.ndim > rank)
         raise ValueError(f"prior: {name} has shape {shape}, for {len(data)} units")
+    return prior
+
+
+def _mapper(data: Data) -> Callable[..., Summaries]:
+    return for_each_vector if isinstance(data, MultivariateNormalData) else for_each_unit
 
 
 def _blanked(values: Tree, undefined: Array) -> Tree:
@@ -184,8 +252,10 @@ def summarise(
     width: int,
     fitted: bool = False,
 ) -> Tree:
-    own = jax.tree.map(lambda array: namespace().broadcast_to(array, len(data)), own)
-    summaries = for_each_unit(summary, prior, data, own, shared, width, fitted)
+    own = jax.tree.map(
+        lambda array: namespace().broadcast_to(array, (len(data), *array.shape[1:])), own
+    )
+    summaries = _mapper(data)(summary, prior, data, own, shared, width, fitted)
     undefined = summaries.flagged(INVALID | UNSUITABLE | IMPOSSIBLE)
     if is_eager() and summaries.faults.any():
         cause = "is impossible under the prior, so it has no posterior"
@@ -199,12 +269,12 @@ def summarise(
 
 
 def _marginal(prior: Distribution, data: Data) -> Array:
-    summaries = for_each_unit(None, prior, data)
+    summaries = _mapper(data)(None, prior, data)
     return _blanked(summaries.values, summaries.flagged(INVALID | UNSUITABLE))
 
 
 def _far(prior: Distribution, data: Data) -> Array:
-    return for_each_unit(None, prior, data).flagged(FAR)
+    return _mapper(data)(None, prior, data).flagged(FAR)
 
 
 def _interval(law: Law, level: Array, _: None) -> tuple[Array, Array]:
@@ -226,6 +296,10 @@ def _lfdr(law: Law, null: Array, _: None) -> Array:
 def _has_spike(law: Law, null: Array, _: None) -> Array:
     """Whether a component is a point at `null`, whatever its weight."""
     return sum(g.each(lambda component: component._mass_at(null)).sum() for g in groups_of(law))
+
+
+def _covariance(law: Any, _: None, __: None) -> Array:
+    return law._covariance()
 
 
 def _expect(law: Law, _: None, function: Closure) -> Array:

@@ -20,6 +20,7 @@ from .mixture import (
     tabulated,
     unevaluated,
 )
+from .sieve import SHORTLIST, sieve
 from .working_set import Background, Iterate, ascend, begin
 
 # Problems this small are solved as they are. A penalty adds one row.
@@ -35,6 +36,12 @@ _DIRECT_SHARE, _COMPRESSED_SHARE = 1e-2, 0.3
 _BEST_CONTRACTION = 1e-6
 _SMALLEST_TOL = 1e-14
 _COARSEN_ABOVE, _COARSENESS, _COARSE_TOL = 3000, 3.0, 1e-5
+_SAMPLE_ABOVE, _ROUGH = 30_000, 1e-2
+
+
+def _is_small(problem: Problem) -> bool:
+    size = problem.rows.size
+    return size <= 256 or (size <= _MAX_DIRECT_ROWS and size * problem.width <= _MAX_SMALL_ELEMENTS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,10 +59,10 @@ class Newton(MixtureSolver):
     def _solve(self, problem: Problem, compress: Compress, start: Start, tol: Array) -> Solution:
         xp = namespace()
         no_steps = xp.zeros((), int)
-        size = problem.rows.size
-        small = size <= _MAX_DIRECT_ROWS and size * problem.width <= _MAX_SMALL_ELEMENTS
-        if small or size <= 256:
-            return self._solve_directly(tabulated(problem, size), start, no_steps, tol)
+        if problem.neighbours is not None:
+            return self._solve_scattered(problem, compress, start, tol)
+        if _is_small(problem):
+            return self._solve_as_it_is(problem, start, no_steps, tol)
         rows = compress(problem.rows, 1.0)
         first = self._solve_corrected(problem, *self._approach(problem, rows, compress, start), tol)
         # Where the cells overflowed or stand in poorly for the data, all of it takes their place.
@@ -67,6 +74,28 @@ class Newton(MixtureSolver):
             lambda: first,
             lambda: self._solve_directly(problem, again, first.steps, tol),
         )
+
+    def _solve_as_it_is(self, problem: Problem, start: Start, steps: Array, tol: Array) -> Solution:
+        problem = tabulated(problem, problem.rows.size) if _is_small(problem) else problem
+        return self._solve_directly(problem, start, steps, tol)
+
+    def _solve_scattered(
+        self, problem: Problem, compress: Compress, start: Start, tol: Array
+    ) -> Solution:
+        """For points in several dimensions, where a sample of rows is good only for a start."""
+
+        def solve(problem: Problem, start: Start, steps: Array, tol: Array) -> Solution:
+            if is_eager() and problem.width > SHORTLIST:
+                return sieve(self._solve_as_it_is, problem, start, steps, tol, self.max_steps)
+            return self._solve_as_it_is(problem, start, steps, tol)
+
+        steps = namespace().zeros((), int)
+        if is_eager() and start.earlier is None and problem.rows.size > _SAMPLE_ABOVE:
+            rough = solve(problem._replace(rows=compress(problem.rows, 1.0)), start, steps, _ROUGH)
+            if np.isfinite(rough.evaluation.value):
+                start = Start(0.999 * rough.weights + 0.001 * start.weights, rough.weights)
+                steps = rough.steps
+        return solve(problem, start, steps, tol)
 
     def _warm_up(
         self, problem: Problem, start: Start, steps: Array

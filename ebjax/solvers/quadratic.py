@@ -16,12 +16,20 @@ _MAX_EXPANSIONS = 4
 _PANEL = 128
 # Of the negative coordinates that correlate above this, only the first to reach 0 is dropped.
 _COUPLING = (1.0, 0.3, -1.0)
+_RIVALRY = 0.9
 
 
 def local_peaks(values: Array) -> Array:
     xp = namespace()
     padded = xp.concatenate([xp.full(1, -xp.inf), values, xp.full(1, -xp.inf)])
     return (values > padded[:-2]) & (values >= padded[2:])
+
+
+def _best_of_rivals(values: Array, contending: Array, correlation: Array) -> Array:
+    """Peaks among columns in no order: those that no nearly equal column beats."""
+    xp = namespace()
+    place = xp.argsort(xp.argsort(-values))
+    return ~((correlation > _RIVALRY) & contending & (place < place[:, None])).any(axis=1)
 
 
 class _State(NamedTuple):
@@ -34,13 +42,21 @@ class _State(NamedTuple):
 
 
 def maximise(
-    curvature: Array, slope: Array, origin: Array, guess: Array, allowed: Array, tol: Array
+    curvature: Array,
+    slope: Array,
+    origin: Array,
+    guess: Array,
+    allowed: Array,
+    tol: Array,
+    *,
+    ordered: bool = True,
 ) -> Array:
     """Approach max over z >= 0 of slope·d − d·curvature·d / 2, where d = z − origin.
 
     Only `allowed` coordinates may be positive, and those in `guess` are tried first. All that go
     negative are dropped together, so the cost hardly depends on how many change. If that
     overshoots, they are dropped one in each neighbourhood, and then one at a time, which cannot.
+    Coordinates are `ordered` if those next to each other are alike.
     """
     xp = namespace()
     scale = xp.maximum(xp.diagonal(curvature), 1e-3) ** -0.5
@@ -67,7 +83,11 @@ def maximise(
         gain = move @ (slope + residual) / 2
         better = gain > state.gain
         best = xp.where(better, target, state.best)
-        entering = allowed & ~state.free & (residual > tol) & local_peaks(residual / scale)
+        entering = allowed & ~state.free & (residual > tol)
+        if ordered:
+            entering &= local_peaks(residual / scale)
+        else:
+            entering &= _best_of_rivals(residual / scale, entering, curvature)
         # One at a time is slow, and so is kept for when nothing else has made progress.
         exhausted = state.caution + (state.gain > 0) >= len(_COUPLING) - 1
         finished = xp.where(better, ~entering.any(), exhausted)

@@ -13,13 +13,24 @@ import jax.numpy as jnp
 
 from .._numerics.pytree import Array, Tree
 from .._numerics.special import shifted_exp
-from .._numerics.staging import bincount, branch, fetch, namespace, while_loop, with_capacity
+from .._numerics.staging import (
+    bincount,
+    branch,
+    fetch,
+    is_eager,
+    namespace,
+    while_loop,
+    with_capacity,
+)
 from .._numerics.units import Rows, fold_units
 from .mixture import Evaluation, Problem, Table, evaluate
+from .neighbours import outranked
 from .quadratic import local_peaks, maximise
 
 _SMALLEST_SET = 64
 _TILE = 128
+# Among points in several dimensions, which can be far more than a Hessian has room for.
+_LARGEST_SET, _LARGEST_TRACED_SET = 8192 + _TILE, 4096
 # The quadratic model of log(m) is poor near m = 0, and a density regains only a doubling a step.
 _DENSITY_FLOOR = 0.05
 _SHORTEST_STEP = 1e-6
@@ -123,7 +134,9 @@ def _newton_target(
     """The optimum of the quadratic model on the working set."""
     xp, width = namespace(), problem.width
     support = state.coordinates > 0
-    peaks = xp.append(local_peaks(slope[:-1]) & (slope[:-1] > tol), False)
+    ordered = problem.neighbours is None
+    tops = local_peaks(slope[:-1]) if ordered else outranked(slope[:-1], problem.neighbours) == 0
+    peaks = xp.append(tops & (slope[:-1] > tol), False)
     # Spare places go to the steepest other columns. A background that has left stays out.
     priority = xp.where(support, xp.inf, xp.where(peaks, 2 + slope, xp.minimum(slope, 1.0)))
     eligible = xp.append(xp.ones(width, bool), support[-1])
@@ -134,12 +147,14 @@ def _newton_target(
         real = (xp.arange(capacity) <= width) & eligible[index]
         curvature = _curvature(problem, background, state.evaluation, index)
         origin, guess = state.coordinates[index] * real, (state.favoured | peaks)[index] & real
-        target = maximise(curvature, slope[index], origin, guess, real, tol)
+        target = maximise(curvature, slope[index], origin, guess, real, tol, ordered=ordered)
         return bincount(index, target * real, width + 1)
 
     largest = -(-(width + 1) // _SMALLEST_SET) * _SMALLEST_SET
     if largest > 3 * _TILE:
         largest += -largest % _TILE
+    if not ordered:
+        largest = min(largest, _LARGEST_SET if is_eager() else _LARGEST_TRACED_SET)
     smallest = _SMALLEST_SET // 2 if width < 2 * _SMALLEST_SET else _SMALLEST_SET
     return with_capacity((support | peaks).sum(), smallest, largest, solve)
 

@@ -1,0 +1,240 @@
+"""The multivariate normal prior."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .. import dist
+from .._numerics.arrays import Check, as_array, raise_first
+from .._numerics.pytree import Array, Tree
+from .._numerics.staging import is_traced, namespace
+from .._numerics.triangular import applied, gram, symmetrised, whitener
+from .._numerics.units import Rows, fold_units
+from ..data import Data, MultivariateNormalData
+from ..dist.base import finite
+from ..dist.multivariate import covariance_checks
+from ..posterior.vector import Convolved, as_vector_prior
+from ..solvers import Gradient, Newton
+from ..solvers.ascent import Summit
+from ..solvers.base import Solver
+from ..solvers.objective import Objective, Terms
+from ..solvers.search import Starts
+from ..solvers.status import Status
+from .base import Estimate, Flags
+from .sample import draw_sample, typical
+from .smooth import Plan, Reading, SmoothFamily
+from .survey import Survey
+
+# Starting spreads, as shares of the data's own.
+_LADDER = np.append(0.0, 2.0 ** np.arange(-10, 2))
+# A standard deviation below this share of the data's own is 0.
+_COLLAPSED = 1e-6
+_NAMES = "loc", "cov"
+
+
+class MultivariateNormal(SmoothFamily):
+    """θ ~ N(loc, cov), for `MultivariateNormalData`. A parameter that is None is estimated.
+
+    `loc` is a number or has shape (d,), and `cov` has shape (d, d). The best `cov` may be singular,
+    which `fit.boundary` reports. Fits work under `jit`, `vmap` and `grad`.
+
+    >>> import ebjax as eb
+    >>> data = eb.MultivariateNormalData([[-3, 0], [3, 0], [0, 1], [0, -1]], se=1)
+    >>> fit = eb.fit(data, eb.families.MultivariateNormal())
+    >>> fit.prior.sd().round(3), fit.boundary
+    (array([1.871, 0.   ]), ('cov',))
+    """
+
+    _solvers = (Newton, Gradient)
+    loc: Array | None
+    cov: Array | None
+
+    def __init__(self, loc: Any = None, cov: Any = None) -> None:
+        loc = None if loc is None else as_array("loc", loc, boolean=False)
+        cov = None if cov is None else as_array("cov", cov, boolean=False)
+        if loc is not None and loc.ndim > 1:
+            raise ValueError(f"loc has shape {loc.shape}; it needs () or (d,)")
+        if cov is not None and (cov.ndim != 2 or cov.shape[0] != cov.shape[1]):
+            raise ValueError(f"cov has shape {cov.shape}; it needs (d, d)")
+        super().__init__(loc=loc, cov=cov)
+        if not is_traced(self):
+            with np.errstate(all="ignore"):
+                raise_first(jax.tree.map(lambda a: np.asarray(a, float), self)._checks(), "entry")
+
+    def _checks(self) -> Iterator[Check]:
+        if self.loc is not None:
+            yield finite("loc", self.loc)
+        if self.cov is not None:
+            yield from covariance_checks(self.cov)
+
+    def _estimate(self, data: Data, init: Any, tol: Array, solver: Any) -> Estimate:
+        if not isinstance(data, MultivariateNormalData):
+            raise ValueError(
+                f"family: MultivariateNormal needs MultivariateNormalData, not "
+                f"{type(data).__name__}; use families.Normal()"
+            )
+        size = data.x.shape[1]
+        for name, value in self._shown().items():
+            if value is not None and set(value.shape) - {size}:
+                raise ValueError(f"{name} has shape {value.shape}, for data in {size} dimensions")
+        if init is not None:
+            if not isinstance(init, dist.MultivariateNormal):
+                raise ValueError(f"init must be a prior of MultivariateNormal, not {init!r}")
+            as_vector_prior(init, size, "init")
+        return super()._estimate(data, init, tol, solver)
+
+    def _initial(self, init: Any) -> Tree:
+        return init
+
+    def _terms(self, model: Data, centre: Array, frame: Array, _: Array) -> "_NormalTerms":
+        return _NormalTerms._unchecked(model, self.loc, self.cov, centre, frame)
+
+    def _objective(self, data: Data, context: Tree) -> tuple[Terms, Rows]:
+        return self._terms(data._model(), *context), data._rows()
+
+    def _plan(self, data: Data, rows: Rows, seen: Survey, init: Tree, solver: Solver) -> Plan:
+        xp, model = namespace(), data._model()
+        sample = draw_sample(model, rows).rows(rows)
+        sample = sample._replace(weights=sample.weights * seen.total_weight / sample.weights.sum())
+        centre, spread, observed = _moments(model, rows, sample)
+        if self.loc is not None:
+            spread += (centre - self.loc) * (centre - self.loc)[:, None]
+        inverse, size = whitener(spread), len(centre)
+        context = centre, spread @ inverse.T, observed
+        terms = self._terms(model, *context)
+        rungs = _LADDER if self.cov is None else _LADDER[:1]
+        starts = xp.stack([terms.packed(xp.zeros(size), rung * xp.eye(size)) for rung in rungs])
+        checks = list(self._checks())
+        if init is not None:
+            checks += [check._replace(argument="init") for check in init._checks()]
+            variances, axes = xp.linalg.eigh(xp.nan_to_num(inverse @ init.cov @ inverse.T))
+            root = axes * xp.sqrt(xp.maximum(variances, 0.0)) @ axes.T
+            init = terms.packed(inverse @ (init.loc - centre), root)
+        objective = Objective(terms, rows, seen.total_weight)
+        return Plan(terms, context, objective, sample, Starts(starts[:, None], 2), init, checks)
+
+    def _reading(self, plan: Plan, summit: Summit, seen: Survey) -> Reading:
+        xp, terms = namespace(), plan.terms
+        assert isinstance(terms, _NormalTerms)
+        offset, root = terms.unpacked(summit.coordinates)
+        # Taking every root positive keeps the map to the covariance invertible.
+        spreads, axes = xp.linalg.eigh(xp.nan_to_num(root))
+        kept = abs(spreads) > _COLLAPSED
+        coordinates = terms.packed(offset, axes * (abs(spreads) * kept) @ axes.T + 0 * root)
+        free = xp.asarray([self.loc is None, self.cov is None])
+        boundary = free & xp.stack([xp.asarray(False), ~kept.all()]) & xp.isfinite(summit.at.value)
+        unidentified = free & ~plan.context[2].all()
+        alone = free.all() & (xp.maximum(seen.total_weight, seen.units) <= 1)
+        status = xp.where(alone, Status.SINGLE_UNIT, Status.OK)
+        return Reading(
+            coordinates,
+            xp.ones(len(coordinates), bool),
+            Flags(names=_NAMES, mask=boundary),
+            Flags(names=_NAMES, mask=unidentified),
+            xp.where(unidentified.any(), Status.UNIDENTIFIED, status),
+        )
+
+
+def _add_moments(shared: Tree, totals: Tree, block: Rows) -> tuple[Tree, None]:
+    model, origin, noise = shared
+    columns, weights = model._screened(block)
+    trust = 1 / (1 + (model._errors(*columns) / noise) ** 2)
+    offsets = jnp.where(trust > 0, columns[0] - origin, 0.0)
+    scaled = jnp.sqrt(trust) * offsets
+    sums = weights @ trust, weights @ (trust * offsets), (scaled.T * weights) @ scaled
+    return _added(totals, sums), None
+
+
+def _added(a: Tree, b: Tree) -> Tree:
+    return jax.tree.map(lambda x, y: x + y, a, b)
+
+
+def _moments(model: Any, rows: Rows, sample: Rows) -> tuple[Array, Array, Array]:
+    """A centre and a definite spread in which noisy units count less; and what is observed."""
+    xp, errors = namespace(), model._errors(*sample.columns)
+    observed, size = (sample.weights[:, None] > 0) & (errors < xp.inf), errors.shape[1]
+    origin, noise = typical(sample.columns[0], observed, 0.0), typical(errors, observed, 1.0)
+    zero = xp.zeros(size), xp.zeros(size), xp.zeros((size, size))
+    total, first, second = fold_units(
+        _add_moments, (model, origin, noise), zero, rows, merge=_added, width=size**2, keep=False
+    )[0]
+    count = xp.where(total > 0, total, 1.0)
+    spread = second / xp.sqrt(count * count[:, None])
+    floor = noise * noise + 1e-13 * xp.diagonal(spread)
+    return origin + first / count, spread + xp.diag(floor), total > 0
+
+
+class _NormalTerms(Terms):
+    """loc = centre + frame · offset, and cov = frame · root² · frameᵀ with `root` symmetric.
+
+    A singular optimum is then an ordinary stationary point, whichever direction has collapsed.
+    """
+
+    generic = False
+    model: Data
+    loc: Array | None
+    cov: Array | None
+    centre: Array
+    frame: Array
+
+    @property
+    def width(self) -> int:  # type: ignore[override]
+        return len(self.centre) ** 2
+
+    def packed(self, offset: Array, root: Array) -> Array:
+        lower = root[np.tril_indices(len(offset))]
+        parts = offset if self.loc is None else offset[:0], lower if self.cov is None else lower[:0]
+        return namespace().concatenate(parts)
+
+    def unpacked(self, coordinates: Array) -> tuple[Array, Array]:
+        xp, size = namespace(), len(self.centre)
+        offset = coordinates[:size] if self.loc is None else xp.zeros(size)
+        if self.cov is not None:
+            return offset, xp.zeros((size, size))
+        place = np.zeros((size, size), int)
+        place[np.tril_indices(size)] = np.arange(-size * (size + 1) // 2, 0) + len(coordinates)
+        return offset, coordinates[np.maximum(place, place.T)]
+
+    def prior(self, coordinates: Array) -> dist.MultivariateNormal:
+        offset, root = self.unpacked(coordinates)
+        loc = self.centre + self.frame @ offset if self.loc is None else self.loc + offset
+        cov = symmetrised(gram(root @ self.frame.T)) if self.cov is None else self.cov
+        return dist.MultivariateNormal._unchecked(loc, cov)
+
+    def results(self, coordinates: Array) -> Tree:
+        prior = self.prior(coordinates)
+        return prior, {"loc": prior.loc, "cov": prior.cov}
+
+    def by_unit(self, coordinates: Array, block: Rows) -> tuple[Array, Array]:
+        columns, weights = self.model._screened(block)
+        marginal = Convolved.of(self.prior(coordinates), self.model, *columns)
+        return weights, (marginal.log_kernel + self.model._log_peak(*columns))[None]
+
+    def hessian(self, coordinates: Array, block: Rows) -> Array:
+        """From the expansion in loc and cov, which costs one product in place of d² tangents."""
+        columns, weights = self.model._screened(block)
+        at, size = self.prior(coordinates), len(self.centre)
+        marginal = Convolved.of(at, self.model, *columns)
+        pull = applied(marginal.whitener.swapaxes(-1, -2), marginal.residual)
+        precision = gram(marginal.whitener).reshape(block.size, -1)
+        outer = (pull[:, None] * pull[..., None]).reshape(block.size, -1)
+        weighted = precision.T * weights
+        by_cov = (weights @ (outer - precision) / 2).reshape(size, size)
+        loc_loc = (weights @ precision).reshape(size, size)
+        loc_cov = (weighted @ pull).reshape((size,) * 3)
+        cov_cov = (weighted @ (precision / 2 - outer)).reshape((size,) * 4)
+
+        def near(coordinates: Array) -> Array:
+            moved = self.prior(coordinates)
+            loc, cov = moved.loc - at.loc, moved.cov - at.cov
+            return (
+                (by_cov * cov).sum()
+                - loc @ loc_loc @ loc / 2
+                - jnp.einsum("abc,bc->a", loc_cov, cov) @ loc
+                + (jnp.einsum("abcd,bc->ad", cov_cov, cov) * cov).sum() / 2
+            )
+
+        return jax.hessian(near)(coordinates)[None]

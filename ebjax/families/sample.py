@@ -1,0 +1,75 @@
+"""A sample of bounded size from vector data, and the data's typical place and precision."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._numerics.pytree import Array
+from .._numerics.staging import fetch, is_eager, namespace
+from .._numerics.units import Rows, map_units
+from ..data.base import Data
+
+SAMPLE_SIZE = 8192
+_GOLDEN = (5**0.5 - 1) / 2
+
+
+def spread_evenly(counter: Array) -> Array:
+    """Numbers in (0, 1] that follow no period in the order of the rows."""
+    return 1 - counter * _GOLDEN % 1
+
+
+def largest(values: Array, count: int) -> Array:
+    """The indices of the `count` largest values, or of all if they are fewer, largest first."""
+    count = min(count, len(values))
+    if not is_eager():
+        return jax.lax.top_k(values, count)[1].astype(int)
+    index = np.sort(np.argpartition(-values, count - 1)[:count])
+    return index[np.argsort(-values[index], stable=True)]
+
+
+def taken(rows: Rows, index: Array) -> Rows:
+    return fetch(jax.tree.map(lambda column: column[index], rows))
+
+
+def _counted(model: Data, block: Rows) -> Array:
+    return model._screened(block).weights
+
+
+class Sample(NamedTuple):
+    """Rows with the largest weight over a uniform number. Any first part of it is a sample too."""
+
+    index: Array  # rows that cannot be fitted come last
+    usable: Array
+    # The first row left out sets the weight that each sampled row stands for, at the least.
+    runner_up: Array
+    inflation: Array
+
+    def rows(self, rows: Rows) -> Rows:
+        """With weights whose sums are unbiased."""
+        xp, (columns, weights) = namespace(), taken(rows, self.index)
+        least = xp.where(self.inflation > 0, fetch(rows.weights[self.runner_up]), 0.0)
+        least *= self.inflation
+        return Rows(
+            columns, xp.where(self.usable > 0, xp.where(weights < least, least, weights), 0)
+        )
+
+
+def draw_sample(model: Data, rows: Rows, size: int = SAMPLE_SIZE) -> Sample:
+    """Rows that are left out of the fit have no effect on it."""
+    xp = namespace()
+    weights = fetch(map_units(_counted, model, rows, 1, plain=True))
+    uniform = spread_evenly(xp.cumsum(weights > 0))
+    order = largest(weights / uniform, size + 1)
+    index, last = order[:size], order[-1]
+    inflation = (len(order) > size) * (weights[last] > 0) / uniform[last]
+    return Sample(index, weights[index] > 0, last, inflation)
+
+
+def typical(values: Array, observed: Array, default: float) -> Array:
+    """The lower median of each column's observed values."""
+    xp, count = namespace(), observed.sum(axis=0)
+    ordered = xp.sort(xp.where(observed, values, jnp.inf), axis=0)
+    middle = xp.take_along_axis(ordered, xp.maximum(count - 1, 0)[None] // 2, axis=0)[0]
+    return xp.where(count > 0, middle, default)

@@ -1,0 +1,119 @@
+"""The NPMLE for a vector θ."""
+
+from typing import Any
+
+from .._numerics.arrays import Check, as_array, passes
+from .._numerics.pytree import Array, Record, Tree
+from .._numerics.staging import bincount, branch, fetch, namespace
+from .._numerics.units import Rows, map_units, resident
+from ..data.base import FAR_LOG_KERNEL, Data
+from ..dist import Distribution
+from ..dist.base import finite, weight_checks
+from ..dist.discrete import VectorDiscrete
+from ..posterior.vector import as_vector_prior
+from ..solvers import driver
+from ..solvers.mixture import MixtureSolver, Problem
+from ..solvers.neighbours import neighbours_of
+from ..solvers.status import Status
+from ..solvers.weight_terms import WeightTerms
+from .base import Fitted
+from .sample import draw_sample, typical
+from .scatter import choose_seeds, grow_atoms
+from .survey import survey
+from .weights import MixtureFamily, ModelLayout, Weighing
+
+
+class VectorNPMLE(MixtureFamily):
+    """What `NPMLE` becomes for `MultivariateNormalData`."""
+
+    _static = ("size", "dimension")
+    atoms: Array | None
+    size: int | None
+    dimension: int
+
+    def __init__(self, atoms: Array | None, size: int | None, dimension: int) -> None:
+        if atoms is not None and atoms.shape[1:] != (dimension,):
+            raise ValueError(f"grid has shape {atoms.shape}; these data need (M, {dimension})")
+        super().__init__(atoms=atoms, size=size, dimension=dimension)
+
+    def _initial(self, init: Any) -> Tree:
+        if not isinstance(init, Distribution):
+            return None if init is None else as_array("init", init)
+        prior = as_vector_prior(init, self.dimension, "init")
+        if not isinstance(prior, VectorDiscrete):
+            raise ValueError(f"init must be a prior of NPMLE, not {init!r}")
+        return prior
+
+    def _fit(self, data: Data, init: Tree, tol: Array, *, solver: MixtureSolver) -> Fitted:
+        xp, rows = namespace(), resident(data._rows())
+        model: Any = data._model()
+        seen = survey(data, rows)
+        atoms, seeds, coarse = self.atoms, None, xp.asarray(False)
+        checks: list[Check] = [] if atoms is None else [finite("grid", atoms)]
+        if atoms is None:
+            seeds, coarse = choose_seeds(model, rows, self.size)
+            atoms = grow_atoms(model, rows, seeds)
+        if isinstance(init, Distribution):
+            checks += [finite("init", init.atoms), *weight_checks(init.weights)]  # type: ignore[attr-defined]
+            init = _moved_to(atoms, init, model, rows)
+        valid = ~seen.invalid & passes(checks)
+        layout = _Points._unchecked(model, atoms)
+        problem = Problem(*layout.at(0.0)[:2], rows, seen.total_weight, False, neighbours_of(atoms))
+
+        def compress(rows: Rows, _: float) -> Rows:
+            some = draw_sample(model, rows).rows(rows)
+            return some._replace(weights=some.weights * (seen.total_weight / some.weights.sum()))
+
+        outcome = driver.solve(problem, compress, solver, init, tol, valid=valid, argument="data")
+        solved, (optimum, report) = Weighing(model, rows, seen, solver, tol, valid).fitted(
+            outcome, layout, coarse, seeds
+        )
+        missed = (report.status == Status.OK) & (outcome.lowest < FAR_LOG_KERNEL - self.dimension)
+        status = xp.where(missed, Status.GRID_MISSES_DATA, report.status)
+        return solved, (optimum, report._replace(status=status))
+
+    def _objective(self, data: Data, context: Tree) -> tuple[WeightTerms, Rows]:
+        model: Any = data._model()
+        rows = data._rows()
+        atoms = grow_atoms(model, rows, context) if self.atoms is None else self.atoms
+        return WeightTerms._unchecked(_Points._unchecked(model, atoms), None, None), rows
+
+
+class _Points(ModelLayout):
+    atoms: Array
+
+    def at(self, place: Array) -> tuple[Any, Tree, int]:
+        return _PointLikelihood._unchecked(self.model), self.atoms, 0
+
+    def results(self, place: Array, weights: Array) -> Tree:
+        return VectorDiscrete._unchecked(self.atoms, weights), {}
+
+
+class _PointLikelihood(Record):
+    model: Data
+
+    def __call__(self, atoms: Array, block: Rows) -> tuple[Array, Array]:
+        columns, weights = self.model._screened(block)
+        return weights, self.model._log_kernels(atoms, *columns)
+
+
+def _nearest_atom(shared: Tree, block: Rows) -> Array:
+    atoms, errors = shared
+    return (((block.columns[:, None] - atoms) / errors) ** 2).sum(axis=-1).argmin(axis=1)
+
+
+def _moved_to(atoms: Array, prior: Any, model: Any, rows: Rows) -> Array:
+    """Each of the prior's weights at the nearest atom, in typical standard errors."""
+    xp = namespace()
+
+    def moved() -> Array:
+        columns, weights = draw_sample(model, rows).rows(rows)
+        errors = model._errors(*columns)
+        errors = typical(errors, (weights[:, None] > 0) & (errors < xp.inf), 1.0)
+        points = Rows(prior.atoms, prior.weights)
+        nearest = fetch(map_units(_nearest_atom, (atoms, errors), points, atoms.size))
+        return bincount(nearest, prior.weights, len(atoms))
+
+    if prior.atoms.shape != atoms.shape:
+        return moved()
+    return branch((prior.atoms == atoms).all(), lambda: prior.weights, moved)
