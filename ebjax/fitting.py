@@ -7,16 +7,25 @@ import jax
 import numpy as np
 
 from ._numerics import progress as progress_bar
+from ._numerics.arrays import as_number
+from ._numerics.precision import in_float64
 from ._numerics.pytree import Array, Record, Tree
 from ._numerics.staging import is_traced
+from .data import NormalData, StudentData
 from .data.base import Data, check_data
-from .decisions.intervals import WIDENED, Evidence
+from .decisions.intervals import WIDENED, evidence_of
+from .decisions.rates import Basis, Rates, error_rates
+from .decisions.tables import selected, sign_columns
 from .describing import described
 from .dist import Distribution
 from .families import NPMLE, Custom, Family
 from .families.base import Flags
 from .posterior import Posterior
+from .posterior.summaries import check_pair
 from .solvers.base import Solver, announce, checked_tol
+
+_ASH_NULL_WEIGHT = 10
+_COLUMNS = "mean", "sd", "lower", "upper", "lfsr", "lfdr", "svalue", "qvalue"
 
 
 class Fit(Record):
@@ -91,6 +100,49 @@ class Fit(Record):
         """
         return self._widened(data, level)[2:]
 
+    def summary(self, data: Data, level: Any = 0.95, *, null: Any = None) -> dict[str, Array]:
+        """A table with one row a unit, in input order, for `pandas.DataFrame` or Polars.
+
+        - `mean`, `sd`: of the posterior. `lower`, `upper`: from `interval`.
+        - `lfsr`: the chance that θ is not strictly on its likelier side of `null`.
+        - `lfdr`: the chance that θ is `null`, if the prior has a spike there.
+        - `svalue`, `qvalue`: their means over all units with a rate no larger than this one's.
+
+        `null` is 0 for normal and Student data. Other data get rates only if it is given. The rates
+        allow for the prior having been estimated, as in `select`. Needs concrete input.
+        """
+        table = dict(zip(_COLUMNS[:4], self._widened(data, level), strict=True))
+        if null is None and not isinstance(data, NormalData | StudentData):
+            return table
+        thresholds = {"null": 0.0 if null is None else null}
+        rates = self._rates(data, thresholds)
+        table |= in_float64(sign_columns, rates, data, like=data)
+        return {name: table[name] for name in _COLUMNS if name in table}
+
+    def select(self, data: Data, *, above: Any = None, below: Any = None, fdr: Any = 0.1) -> Array:
+        """A mask of the largest set of units whose expected share of errors is at most `fdr`.
+
+        The claim about each unit is θ > `above`, or θ < `below`. With both, it is that θ lies
+        between them if `above < below`, and otherwise that one of the two holds. Units with equal
+        data are taken or left together, and omitted rows are left.
+
+        The chance of an error comes from the fitted units through a prior that is free to put an atom
+        at each threshold, so it does not depend on the family being right. Needs concrete input.
+
+        >>> import ebjax as eb
+        >>> data = eb.NormalData([0.3, -0.8, 0.1, 1.1, -0.2, -1.4, 0.6, 6.0, 7.5, -0.5])
+        >>> eb.fit(data).select(data, above=0, fdr=0.1).nonzero()[0]
+        array([7, 8])
+        """
+        given = {name: t for name, t in [("above", above), ("below", below)] if t is not None}
+        if not given:
+            raise ValueError("select needs a threshold: above=, below= or both")
+        fdr = as_number("fdr", fdr)
+        rates = self._rates(data, given)
+        if not 0 <= fdr <= 1:
+            raise ValueError(f"fdr must be a number from 0 to 1, not {fdr}")
+        return in_float64(selected, rates.error, data, fdr, like=data)
+
     def standard_errors(self) -> Tree:
         """The standard error of each estimated parameter, from the objective's Hessian.
 
@@ -107,15 +159,29 @@ class Fit(Record):
     def _widened(self, data: Data, level: Any) -> tuple[Array, ...]:
         posterior = self.posterior(data)
         level = posterior._argument("level", level, probability=True)
-        shared = (a for a in jax.tree.leaves(self.parameters) if np.shape(a) != (len(data),))
-        evidence = Evidence(self.units, self.noise, max(2.0, float(sum(map(np.size, shared)))))
-        return posterior._run(WIDENED, level, evidence)  # type: ignore[arg-type]
+        own, shared = (level, None) if level.ndim else (None, level)
+        return posterior._run(WIDENED, own, (evidence_of(self, len(data)), shared))  # type: ignore[arg-type]
+
+    def _rates(self, data: Data, thresholds: dict[str, Any]) -> Rates:
+        check_pair(self.prior, data)
+        if is_traced(self, data, thresholds):
+            raise ValueError(
+                "select and summary choose among models, which cannot be traced; call them outside "
+                "jit, vmap and grad, where fit.interval and the posterior's methods do work"
+            )
+        source = self._source
+        if source is None or type(source.data) is not type(data):
+            return error_rates(self, data, thresholds, Basis(data, False, {}))
+        favours_null = bool(np.all(getattr(source.family, "null_weight", 1) >= _ASH_NULL_WEIGHT))
+        basis = Basis(source.data, favours_null, source.priors)
+        return error_rates(self, data, thresholds, basis)
 
 
 class _Source(NamedTuple):
     data: Data
     family: Family
     errors: Callable[[], Tree]
+    priors: dict[Any, Any]
 
 
 def fit(
@@ -160,4 +226,4 @@ def fit(
         *found, report, errors = family._estimate(data, start, checked_tol(tol), solver)
     report = report._replace(status=announce(report.status, report.gap))
     fields = dict(zip(Fit._fields[:3], found, strict=True)) | report._asdict()
-    return Fit(**fields, family=type(family).__name__, _source=_Source(data, family, errors))
+    return Fit(**fields, family=type(family).__name__, _source=_Source(data, family, errors, {}))

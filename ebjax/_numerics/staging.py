@@ -120,3 +120,12 @@ def bincount(index: Array, weights: Array, length: int) -> Array:
     if is_eager():
         return np.bincount(index, weights, minlength=length)
     return jnp.bincount(index, weights, length=length)
+
+
+def placed(order: Array, values: Array) -> Array:
+    """The array whose entries at the permutation `order` are `values`."""
+    if not is_eager():
+        return jnp.zeros_like(values).at[order].set(values)
+    result = np.empty_like(values)
+    result[order] = values
+    return result

@@ -1,8 +1,8 @@
 """Intervals that allow for the prior having been estimated.
 
 On the scale where a unit's likelihood is about normal, the fitted prior is taken to be off by a
-normal error of sd h. Adding h² to a normal prior's variance changes the posterior's mean and
-variance in a way that needs only those two moments, and the same change serves any prior.
+normal error of sd h. That moves the posterior a share h² / (h² + se²) of the way to the unit's own
+estimate and standard error. Only the posterior's mean and sd enter, so any prior will do.
 
 h² falls with the number of fitted units expected within the width of this unit's likelihood, which
 is all that the fit knew about G there. So an outlier, or a unit alone on its atom, gets its unshrunk
@@ -11,11 +11,13 @@ family of the wrong shape.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from .._numerics.gaussian import normal_tails
 from .._numerics.pytree import Array, Tree
 from .._numerics.special import exp, root
 from ..data.base import Data, ScaledData
@@ -26,8 +28,9 @@ from ..posterior.bayes import FromUnit
 from ..posterior.update import Unit
 
 # With n units nearby and p parameters, (h / noise)² is _FLOOR + _BY_ROOT / √n + _BY_PARAMETER · p / n.
-# The values are the smallest that cover in benchmarks/decisions.py, at scales 0.5 to 4.
-_FLOOR, _BY_ROOT, _BY_PARAMETER = 0.16, 1.5, 2.0
+# They are set to cover in benchmarks/decisions.py, at values of --scale from 0.5 to 4.
+_FLOOR, _BY_ROOT, _BY_PARAMETER = 0.14, 1.5, 2.0
+_WEIGHTS_COUNT_AS = 8
 
 
 class Evidence(NamedTuple):
@@ -38,53 +41,105 @@ class Evidence(NamedTuple):
     parameters: Array
 
 
+def evidence_of(fit: Any, size: int) -> Evidence:
+    """Parameters with one value for each of `size` units were given, and do not count."""
+    count = sum(np.size(a) for a in jax.tree.leaves(fit.parameters) if np.shape(a) != (size,))
+    cores: list[Any] = []
+    fit.prior._with_core(cores.append)
+    if cores and np.shape(getattr(cores[0], "weights", ()))[-1:] > (2,):
+        count += _WEIGHTS_COUNT_AS
+    return Evidence(fit.units, fit.noise, float(max(count, 2)))
+
+
 def _widened(
-    mean: Array, sd: Array, estimate: Array, precision: Array, doubt: Array
+    mean: Array,
+    sd: Array,
+    estimate: Array,
+    precision: Array,
+    noise: Array,
+    doubt: Array,
+    floor: float,
 ) -> tuple[Array, Array]:
-    """The posterior's mean and sd with `doubt`² more prior variance. `precision` is 1 / se."""
-    shrinkage = 1 - (sd * precision) ** 2
-    shrinkage = jnp.where(shrinkage > 0, shrinkage, 0.0)
-    odds = shrinkage * (doubt * precision) ** 2
-    added = doubt * shrinkage / jnp.sqrt(1 + odds)
+    """The centre and sd of θ once h is allowed for. `precision` is 1 / se."""
+    kept = jnp.where(sd * precision < 1, (sd * precision) ** 2, 1.0)
+    doubt += floor * (1 - kept)
+    odds = doubt * (noise * precision) ** 2
+    # The last term allows for a prior that is too rough, whose posterior sd errs low.
+    added = noise * root(doubt / (1 + odds) * (1 - kept + kept / (2 + 2 * odds)))
     return mean + odds / (1 + odds) * (estimate - mean), jnp.hypot(sd, added)
 
 
-def _rule(
-    unit: Unit, prior: Law, model: Data, row: Tree, informative: Array, level: Array, fit: Evidence
-) -> tuple[Array, ...]:
-    z = math.sqrt(2) * jax.lax.erf_inv(jnp.where(level < 1, level, 0.5))
-    mean, sd = moments(unit.posterior, None, None)
+class _Normal(NamedTuple):
+    """A unit's θ on the model's scale."""
+
+    centre: Array
+    sd: Array
+    ends: list[Array]
+
+
+def _approximate(
+    unit: Unit,
+    prior: Law,
+    model: Data,
+    row: Tree,
+    informative: Array,
+    z: Array,
+    fit: Evidence,
+    floor: float,
+) -> _Normal:
+    centre, sd = moments(unit.posterior, None, None)
     if isinstance(model, ScaledData):
         estimate, width = model._unshrunk(z, *row)
-        (centre, spread), noise = model._moments_on_scale(mean, sd), fit.noise
+        centre, sd = model._moments_on_scale(centre, sd)
         peak, ends = model._log_peak(*row), [model._to_scale(jnp.asarray(e)) for e in model._domain]
-        # A fit to CustomData has no noise on this scale.
-        noise = jnp.where(noise > 0, noise, width)
+        noise = jnp.where(fit.noise > 0, fit.noise, width)
     else:
         ends = _possible(model, prior, row)
         estimate, width = likelihood_peak(model, ends, *row)
-        peak, centre, spread = model._log_kernel(estimate, *row), mean, sd
-        noise = width
+        peak, noise = model._log_kernel(estimate, *row), width
     usable = informative & (width > 0) & jnp.isfinite(estimate)
     exact = informative & (width == 0)
-    # A posterior without moments is no narrower than the likelihood.
-    known = jnp.isfinite(centre) & jnp.isfinite(spread)
-    centre, spread = jnp.where(known, centre, estimate), jnp.where(known, spread, width)
+    # A posterior without moments is as wide as the likelihood.
+    known = jnp.isfinite(centre) & jnp.isfinite(sd)
+    centre, sd = jnp.where(known, centre, estimate), jnp.where(known, sd, width)
 
     rarity = jnp.where(usable, peak - unit.log_marginal, 0.0)
     scarcity = exp(jnp.where(rarity < 200, rarity, 200.0)) / fit.units
-    doubt = _FLOOR + _BY_ROOT * root(scarcity) + _BY_PARAMETER * fit.parameters * scarcity
+    doubt = _BY_ROOT * root(scarcity) + _BY_PARAMETER * fit.parameters * scarcity
     precision = usable / jnp.where(usable, width, 1.0)
-    centre, spread = _widened(
-        centre, spread, jnp.where(usable, estimate, centre), precision, noise * jnp.sqrt(doubt)
+    centre, sd = _widened(
+        centre, sd, jnp.where(usable, estimate, centre), precision, noise, doubt, floor
     )
-    centre, reach = jnp.where(exact, estimate, centre), jnp.where(exact, 0.0, z * spread)
-    reach = jnp.where((level < 1) & (known | usable), reach, jnp.inf)
+    sd = jnp.where(exact, 0.0, jnp.where(known | usable, sd, jnp.inf))
+    return _Normal(jnp.where(exact, estimate, centre), sd, ends)
+
+
+def _interval(
+    unit: Unit, prior: Law, model: Data, row: Tree, informative: Array, level: Array, shared: Tree
+) -> tuple[Array, ...]:
+    # One level for all units is inverted once.
+    fit, level = shared[0], shared[1] if level is None else level
+    z = math.sqrt(2) * jax.lax.erf_inv(jnp.where(level < 1, level, 0.5))
+    centre, sd, ends = _approximate(unit, prior, model, row, informative, z, fit, _FLOOR)
+    reach = jnp.where(level < 1, z * sd, jnp.inf)
     lower, upper = (jnp.clip(centre + side * reach, *ends) for side in (-1, 1))
     if isinstance(model, ScaledData):
         lower, upper = model._from_scale(lower), model._from_scale(upper)
     undefined = jnp.where((level >= 0) & (level <= 1), 0.0, jnp.nan)
+    mean, sd = moments(unit.posterior, None, None)
     return mean, sd, lower + undefined, upper + undefined
+
+
+def _masses(
+    unit: Unit, prior: Law, model: Data, row: Tree, informative: Array, _: None, shared: Tree
+) -> Tree:
+    fit, thresholds = shared
+    centre, sd, _ = _approximate(unit, prior, model, row, informative, jnp.full((), 2.0), fit, 0.0)
+    marks = model._to_scale(thresholds) if isinstance(model, ScaledData) else thresholds
+    least = jax.vmap(normal_tails)((marks - centre) / jnp.maximum(sd, 1e-300))
+    below, above = jax.vmap(unit.posterior._tails)(thresholds)
+    at = jax.vmap(unit.posterior._mass_at)(thresholds)
+    return jnp.maximum(below, least[0]), jnp.maximum(above + at, least[1]), at, unit.log_marginal
 
 
 def _possible(model: Data, prior: Law, row: Tree) -> list[Array]:
@@ -99,4 +154,7 @@ def _possible(model: Data, prior: Law, row: Tree) -> list[Array]:
 
 
 # The posterior's mean and sd, then the interval's ends.
-WIDENED = FromUnit(_rule)
+WIDENED = FromUnit(_interval)
+# For each threshold t: P(θ <= t) and P(θ >= t), each raised for the prior's sampling error, and
+# P(θ = t). Then the log marginal density.
+WIDENED_TAILS = FromUnit(_masses)
