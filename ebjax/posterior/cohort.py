@@ -1,0 +1,71 @@
+"""Units that are ranked together, read a stretch at a time so that no N by M array is held."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from .._numerics.pytree import Array, Tree
+from ..data.base import Data
+from ..dist import Conditional, Discrete, Distribution
+from ..dist.base import LawSummary
+from ..dist.blend import groups_of
+from .bayes import _first_law, _on_support, cost_of, covariates_for, for_each_unit
+
+# The most values that a stretch holds.
+_STRETCH = 2**21
+
+
+class Cohort(NamedTuple):
+    """Valid rows on the host, each standing for `weights` units."""
+
+    prior: Distribution
+    data: Data
+    weights: Array
+
+    @property
+    def size(self) -> int:
+        return len(self.weights)
+
+    @property
+    def shares_prior(self) -> bool:
+        return not isinstance(self.prior, Conditional) and self.prior._units() is None
+
+    @property
+    def shares_atoms(self) -> bool:
+        return isinstance(self.prior, Discrete) and self.shares_prior
+
+    def take(self, rows: Array | slice) -> "Cohort":
+        prior = self.prior
+        if prior._units() is not None:
+            common, own = prior._split()
+            prior = common._joined([leaf[rows] for leaf in own])
+        data = jax.tree.map(lambda leaf: leaf[rows] if leaf.ndim else leaf, self.data)
+        return Cohort(prior, data, self.weights[rows])
+
+    def breadth(self) -> tuple[int, int]:
+        """About how many components a posterior has, and how many values they cost."""
+
+        def measure(prior: Distribution) -> tuple[int, int]:
+            if isinstance(prior, Conditional):
+                law = _first_law.eval_shape(prior, [covariates_for(prior, self.data)])
+            else:
+                law = _first_law.eval_shape(*prior._split())
+            shapes = jax.eval_shape(groups_of, law)
+            return sum(group.weights.size for group in shapes), cost_of(law, self.data._model())
+
+        return _on_support(self.prior, 0, measure, False)
+
+    def stretches(
+        self, summary: LawSummary, shared: Tree, held: int, width: int
+    ) -> Iterator[tuple[slice, Tree]]:
+        """Rows and their `summary`, which gives `held` values a row and works on `width`."""
+        step = 2 ** max(8, (_STRETCH // held).bit_length() - 1)
+        for start in range(0, self.size, step):
+            # The last stretch overlaps the one before, which spares compiling for its length.
+            first = max(0, min(start, self.size - step))
+            part = self.take(slice(first, first + step))
+            values = for_each_unit(summary, part.prior, part.data, None, shared, width).values
+            fresh = jax.tree.map(lambda a, skip=start - first: np.asarray(a)[skip:], values)
+            yield slice(start, start + step), fresh

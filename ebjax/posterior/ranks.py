@@ -1,0 +1,105 @@
+"""Where each unit stands among all the units, given a prior."""
+
+import numbers
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._numerics.precision import in_float64
+from .._numerics.pytree import Array
+from .._numerics.staging import fetch, is_traced
+from ..data.base import Data
+from ..dist import Distribution
+from ..dist.base import moments
+from .cohort import Cohort
+from .lattice import condense
+from .pool import pooled
+from .summaries import check_pair, summarise
+from .threshold import top_chances
+
+
+def expected_ranks(prior: Distribution, data: Data, *, largest: bool = True) -> Array:
+    """Each unit's posterior expected rank, of shape (N,). Rank 1 has the `largest` θ, or smallest.
+
+    Ties are broken at random, so the ranks of N units sum to N(N + 1) / 2. A row of weight w stands
+    for w units, and one of weight 0 gets the rank it would have on joining the rest. The result is
+    exact for a shared `Discrete` prior, and otherwise within about N / 1000. Not for use under
+    `jit`, `vmap` or `grad`.
+
+    >>> import ebjax as eb
+    >>> expected_ranks(eb.dist.Normal(0, 1), eb.NormalData([2.0, 0.0, 1.0])).round(2)
+    array([1.47, 2.53, 2.  ])
+    """
+    _check(prior, data, largest)
+    return in_float64(_ranks, prior, data, like=data, largest=bool(largest))
+
+
+def top_probability(prior: Distribution, data: Data, k: int, *, largest: bool = True) -> Array:
+    """Each unit's posterior probability of being among the `k` with the `largest` θ, or smallest.
+
+    The result has shape (N,), is within about 0.002, and sums to `k` over the units. Ties and
+    weights count as in `expected_ranks`. Not for use under `jit`, `vmap` or `grad`.
+
+    >>> import ebjax as eb
+    >>> top_probability(eb.dist.Normal(0, 1), eb.NormalData([2.0, 0.0, 1.0]), 1).round(2)
+    array([0.64, 0.09, 0.26])
+    """
+    _check(prior, data, largest)
+    if isinstance(k, np.ndarray | jax.Array) and not k.ndim and not is_traced(k):
+        k = k.item()
+    if isinstance(k, bool) or not isinstance(k, numbers.Integral) or k < 1:
+        raise ValueError(f"k must be a whole number >= 1, not {k!r}")
+    return in_float64(_top, prior, data, like=data, k=int(k), largest=bool(largest))
+
+
+def _check(prior: Any, data: Any, largest: Any) -> None:
+    check_pair(prior, data)
+    if not isinstance(largest, bool | np.bool_):
+        raise ValueError(f"largest must be True or False, not {largest!r}")
+    if is_traced(prior, data):
+        raise ValueError(
+            "ranks need a concrete prior and data; call this outside jit, vmap and grad"
+        )
+
+
+def _cohort(prior: Distribution, data: Data) -> Cohort:
+    prior, data = fetch((prior, data))
+    # This raises or warns for any unit without a sound posterior, by its row in the input.
+    summarise(prior, data, None, None, summary=moments, width=0)
+    weights = np.ones(()) if data.weights is None else np.nan_to_num(data.weights)
+    return Cohort(prior, data, np.broadcast_to(weights, len(data)))
+
+
+def _ranks(prior: Distribution, data: Data, *, largest: bool) -> Array:
+    cohort = _cohort(prior, data)
+    if not cohort.size:
+        return np.zeros(0)
+    if cohort.shares_atoms:
+        above = pooled(cohort).outranking()
+    else:
+        condensed = condense(cohort)
+        above = condensed.expand(pooled(condensed.cohort).outranking())
+    # The pool holds the unit itself, and a draw from it outranks another half of the time.
+    itself = np.minimum(cohort.weights, 1.0)
+    others = cohort.weights.sum() - itself
+    above = np.clip(above - itself / 2, 0.0, others)
+    return 1 + (above if largest else others - above)
+
+
+def _top(prior: Distribution, data: Data, *, k: int, largest: bool) -> Array:
+    cohort = _cohort(prior, data)
+    weights = cohort.weights
+    assured = np.ceil(weights).sum() - (weights > 0) < k
+    if assured.all():
+        return np.ones(cohort.size)
+    condensed = condense(cohort)
+    # A fraction of a unit would be there by chance, and add to the variance of a count.
+    lattice, rest = np.split(condensed.cohort.weights, [condensed.points])
+    whole = np.append(np.diff(np.round(np.cumsum(lattice)), prepend=0.0), rest)
+    chances = condensed.expand(top_chances(condensed.cohort._replace(weights=whole), k, largest))
+    doubt = chances * (1 - chances)
+    if (weights == np.floor(weights)).all() and (total := weights @ doubt) > 0:
+        # The total is known to be k, and a small common shift in log odds restores it.
+        chances = chances + doubt * np.clip((k - weights @ chances) / total, -1.0, 1.0)
+    return np.where(assured, 1.0, np.clip(chances, 0.0, 1.0))
