@@ -18,7 +18,7 @@ from .mesh import Mesh
 
 _MOST_BUMPS, _MOST_STEPS, _DRAWS = 8, 60, 128
 # The prior log odds of a shape with atoms, and of an atom's share against a bump's.
-_ATOM_ODDS, _ATOM_SHARE = 0.5, 2.0
+_ATOM_ODDS, _ATOM_SHARE = 0.0, 2.0
 # Where atoms are assumed, their share is weakly identified: this many extra units sit on them.
 _EXTRA_NULLS = 5.0
 # The atoms' share is taken this many posterior standard deviations above its mean.
