@@ -163,8 +163,9 @@ class _Trial:
         strays = np.unique(np.concatenate(self._strays))
         if len(strays):
             warn(
-                f"{self.label!r}: {len(strays)} of the rows, first row {strays[0]}, lie far outside "
-                "the prior fitted without them; their very low or zero density may decide its place"
+                f"{self.label!r}: {len(strays)} of the rows, first row {strays[0]}, lie far "
+                "outside the prior fitted without them; their very low or zero density may decide "
+                "this family's place"
             )
 
 

@@ -97,6 +97,15 @@ def test_a_collapsed_prior_ties_everyone(prior):
     np.testing.assert_allclose(top_probability(prior, data, 2), 0.25)
 
 
+def test_an_extreme_outlier_leaves_the_rest_alone():
+    data, mean, sd = normal_units(8, 0.3, 3)
+    more = eb.NormalData([*data.x, -1e14, 1e14], [*data.se, 1, 1])
+    expected = [*(1 + pairwise(mean, sd)), 10, 1]
+    np.testing.assert_allclose(expected_ranks(STANDARD, more), expected, atol=1e-4)
+    expected = [*top_probability(STANDARD, data, 1), 0, 1]
+    np.testing.assert_allclose(top_probability(STANDARD, more, 2), expected, atol=1e-3)
+
+
 def test_precise_units_and_those_without_data():
     x, se = [1.0, 0.0, np.nan, 9.0, 7.0], [0, 0, 1, np.inf, 1]
     data = eb.NormalData(x, se, weights=[1, 1, 1, 1, np.nan], missing="omit")
@@ -198,7 +207,9 @@ def test_counts_match_draws(shape):
     [
         dist.Mixture([0.8, 0.2], [dist.PointMass(0), dist.Laplace(0, 2)]),
         dist.Mixture([0.5, 0.3, 0.2], dist.Uniform([0, -1, 0], [0, 0, 4])),
-        dist.Shifted(ATOMS, np.repeat([0.0, 1.0], 4)),
+        dist.Shifted(
+            dist.Discrete(1.1 * ATOMS.atoms, ATOMS.weights), np.repeat([0.1, 0.7], 4), 0.3
+        ),
     ],
 )
 def test_other_priors_match_draws(prior):

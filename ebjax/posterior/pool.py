@@ -103,7 +103,7 @@ class _Histograms:
     def __init__(self, cohort: Cohort) -> None:
         self._cohort, self._breadth = cohort, cohort.breadth()
         components = cohort.size * self._breadth[0]
-        bins = 128 if components <= 2**12 else 48 if components <= 40_000 else 24
+        bins = 128 if components <= 2**12 else 48 if components <= 2**14 else 24
         z, step = np.linspace(-_REACH, _REACH, bins + 1, retstep=True)
         self._shares = np.diff([0.0, *_normal_cdf(z[1:-1]), 1.0])
         # Flat bins add step² / 6 to a variance, which drawing the edges in takes out again.
@@ -120,8 +120,13 @@ class _Histograms:
             pieces = np.split(index, np.cumsum([len(part) for part in edges]))
             pairs = zip(sample, pieces, strict=False)
             self._kept = [part._replace(edges=at.reshape(part.edges.shape)) for part, at in pairs]
-        self._places = _straightened(self._knots, cohort.data._domain)
-        self._narrowest = _NARROWEST * (self._places[-1] - self._places[0])
+        # No bin crosses a gap wider than itself. Closing these up keeps an outlier from costing
+        # the others their digits.
+        domain = cohort.data._domain
+        widest = max(np.diff(_straightened(part.edges, domain)).max(initial=0) for part in sample)
+        gaps = np.minimum(np.diff(_straightened(self._knots, domain)), widest)
+        self._places = np.append(0.0, np.cumsum(gaps))
+        self._narrowest = _NARROWEST * self._places[-1]
         self.pool = self._summed()
 
     def _sample(self, every: int) -> Cohort:

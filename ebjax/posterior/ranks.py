@@ -38,7 +38,7 @@ def expected_ranks(prior: Distribution, data: Data, *, largest: bool = True) -> 
 def top_probability(prior: Distribution, data: Data, k: int, *, largest: bool = True) -> Array:
     """Each unit's posterior probability of being among the `k` with the `largest` θ, or smallest.
 
-    The result has shape (N,), is within about 0.002, and sums to `k` over the units. Ties and
+    The result has shape (N,), is within a few thousandths, and sums to `k` over the units. Ties and
     weights count as in `expected_ranks`. Not for use under `jit`, `vmap` or `grad`.
 
     >>> import ebjax as eb
