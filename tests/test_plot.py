@@ -125,6 +125,12 @@ def test_many_units_are_thinned_and_an_outlier_leaves_room():
     np.testing.assert_allclose([lower, upper], exact, atol=1e-8)
 
 
+def test_a_second_cluster_is_not_taken_for_outliers():
+    data = eb.NormalData(np.repeat([0, 20], [180, 20]) + np.linspace(-2, 2, 200))
+    ax = plot.intervals(dist.Discrete([0, 20], [0.9, 0.1]), data, ax=new_axes())
+    assert ax.get_xscale() == "linear"
+
+
 def test_intervals_of_a_collapsed_fit_have_plain_labels_and_touch_no_settings():
     data = eb.NormalData([3, np.nan, 28, -3, 7], [15, 1, 16, 11, 9], missing="omit")
     fit, before = eb.fit(data, families.Normal()), dict.copy(matplotlib.rcParams)

@@ -11,6 +11,7 @@ from .._numerics.pytree import Array
 BLUE, ORANGE, GREY = "#1f6fb2", "#d95f02", "#8c8c8c"
 # The share of the bulk's width that the outliers on one side get.
 _ROOM = 0.25
+_FEW = 8
 
 
 def axes(ax: Axes | None, height: float = 4.0) -> Axes:
@@ -41,16 +42,21 @@ class View(NamedTuple):
 
     @classmethod
     def of(cls, values: Array, weights: Array = None, tolerance: float = 1) -> "View":
-        """Outliers lie far beyond the central 60% or 98%, and beyond the rest by their width.
+        """Outliers lie far beyond the central 98%, or are a few very far beyond the central 60%.
 
         `tolerance` multiplies those distances.
         """
         low, high = least, most = values.min(), values.max()
         ends = quantiles(values, weights, [0.01, 0.2, 0.8, 0.99])
-        for first, last, widths in (ends[1], ends[2], 25), (ends[0], ends[3], 1):
-            if margin := tolerance * widths * (last - first):
-                near = values[(values >= max(low, first - margin)) & (values <= last + margin)]
-                low, high = near.min(), near[near <= high].max()
+        # Among few values, one outlier is more than 1% of them.
+        rules = (ends[1], ends[2], 25, _FEW), (ends[0], ends[3], 1, len(values))
+        for first, last, widths, allowed in rules:
+            margin = tolerance * widths * (last - first)
+            near = values[
+                (values >= max(low, first - margin)) & (values <= min(high, last + margin))
+            ]
+            if margin and len(values) - len(near) <= allowed:
+                low, high = near.min(), near.max()
         width = high - low
         low = low - 0.04 * width if low - least > tolerance * width else least
         high = high + 0.04 * width if most - high > tolerance * width else most
@@ -94,6 +100,8 @@ class View(NamedTuple):
         ticks = np.asarray(MaxNLocator(7, steps=[1, 2, 5, 10]).tick_values(self.low, self.high))
         inner = ticks[(ticks >= self.low - margin / 99) & (ticks <= self.high + margin / 99)]
         labels = {tick: f"{tick:.12g}" for tick in inner}
+        if which == "x" and sum(map(len, labels.values())) > 36:
+            labels = {tick: labels[tick] for tick in inner[1::3]}
         for sign, start, reach in self._sides():
             span = ax.axvspan if which == "x" else ax.axhspan
             span(start, limits[int(sign > 0)], color=GREY, alpha=0.12, linewidth=0, zorder=0)

@@ -127,6 +127,9 @@ def intervals(
     values = values[np.isfinite(values)]
     log = model is not None and model.log and values.min() > 0
     view = View.of(values, shares, 4 if listed else 1)
+    if not listed and (own := raw[np.isfinite(raw)]).size:
+        # Posteriors that nearly all sit on one atom would leave a linear stretch of no width.
+        view = view.covering(*np.clip(quantiles(own, None, [0.05, 0.95]), view.least, view.most))
 
     ax = axes(ax, max(3.0, 1.5 + 0.18 * len(shown)) if listed else 4.5)
     # An unbounded interval runs to the edge of the others.
