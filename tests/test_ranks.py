@@ -153,6 +153,20 @@ def test_crowded_rows():
 
 
 @thorough
+@pytest.mark.parametrize(("n", "error"), [(500, 1e-4), (10_000, 1e-3), (100_000, 1e-3)])
+def test_a_spike_matches_all_pairs(n, error):
+    data, mean, sd = normal_units(n, 0.5, 2)
+    slab = 0.3 * stats.norm.pdf(data.x, 0, np.hypot(1, data.se))
+    slab /= slab + 0.7 * stats.norm.pdf(data.x, 0, data.se)
+    positive, spike, rows = special.ndtr(mean / sd), (1 - slab).sum(), slice(100)
+    passed = special.ndtr((mean - mean[rows, None]) / np.hypot(sd, sd[rows, None])) @ slab
+    expected = (1 - slab[rows]) * (spike / 2 + slab @ positive)
+    expected += 0.5 + slab[rows] * (spike * (1 - positive[rows]) + passed)
+    ranks = expected_ranks(dist.Mixture([0.7, 0.3], [dist.PointMass(0), STANDARD]), data)
+    np.testing.assert_allclose(ranks[rows], expected, atol=error * n)
+
+
+@thorough
 def test_more_edges_than_knots(monkeypatch):
     monkeypatch.setattr(pool, "_KNOTS", 2**14)
     loc = np.linspace(-1, 1, 3000)

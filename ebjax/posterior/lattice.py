@@ -94,7 +94,7 @@ class Condensed(NamedTuple):
             return values
         table = np.zeros(_LEVELS * _PLACES)
         table[self.cells] = values[: self.points]
-        expanded = sum(table[cell] * share for cell, share in self.corners)
+        expanded: Array = sum(table[cell] * share for cell, share in self.corners)
         expanded[self.kept] = values[self.points :]
         return expanded
 

@@ -56,8 +56,9 @@ class _Atoms:
         weights = np.pad(np.bincount(index, prior.weights[prior.weights > 0]), self._spare)
         prior = Discrete._unchecked(np.pad(atoms, self._spare, "edge"), weights)
         self._cohort = cohort._replace(prior=prior)
-        stretches = self._cohort.stretches(_masses, None, len(weights), 0)
-        on = sum(np.einsum("i,ij->j", cohort.weights[rows], masses) for rows, masses in stretches)
+        on = np.zeros(len(weights))
+        for rows, masses in self._cohort.stretches(_masses, None, len(weights), 0):
+            on += np.einsum("i,ij->j", cohort.weights[rows], masses)
         self.pool = Pool(atoms, on[: len(atoms)], np.zeros(len(atoms) - 1))
 
     def outranking(self) -> Array:
@@ -66,11 +67,13 @@ class _Atoms:
         return for_each_unit(_average, *self._cohort[:2], None, table).values
 
 
-def _masses(law: Discrete, _: None, __: None) -> Array:
+def _masses(law: Law, _: None, __: None) -> Array:
+    assert isinstance(law, Discrete)
     return law.weights / law._total()
 
 
-def _average(law: Discrete, _: None, table: Array) -> Array:
+def _average(law: Law, _: None, table: Array) -> Array:
+    assert isinstance(law, Discrete)
     return law.weights @ table / law._total()
 
 

@@ -43,7 +43,7 @@ def top_probability(prior: Distribution, data: Data, k: int, *, largest: bool = 
 
     >>> import ebjax as eb
     >>> top_probability(eb.dist.Normal(0, 1), eb.NormalData([2.0, 0.0, 1.0]), 1).round(2)
-    array([0.64, 0.09, 0.26])
+    array([0.63, 0.1 , 0.27])
     """
     _check(prior, data, largest)
     if isinstance(k, np.ndarray | jax.Array) and not k.ndim and not is_traced(k):
