@@ -59,11 +59,25 @@ def pivots(matrices: Array) -> Array:
 
 def whitener(matrices: Array) -> Array:
     """The lower triangular W with WᵀW = matrix⁻¹. It is finite for a singular matrix too."""
+    return (_whitener if module_of(matrices) is np else _whitener_with_rule)(matrices)
+
+
+def _whitener(matrices: Array) -> Array:
     xp, size = module_of(matrices), matrices.shape[-1]
     identity = xp.broadcast_to(xp.eye(size), matrices.shape)
     system = _eliminated(xp.concatenate([symmetrised(matrices), identity], axis=-1))
     variances = diagonal(system[..., :size])
     return system[..., size:] / xp.sqrt(xp.where(variances > 0, variances, 1.0))[..., None]
+
+
+_whitener_with_rule = jax.custom_jvp(_whitener)
+
+
+@_whitener_with_rule.defjvp
+def _whitener_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    factor, size = _whitener_with_rule(*primals), primals[0].shape[-1]
+    change = product(product(factor, symmetrised(tangents[0])), factor.swapaxes(-1, -2))
+    return factor, -product(change * (np.tri(size) - np.eye(size) / 2), factor)
 
 
 def product(left: Array, right: Array) -> Array:

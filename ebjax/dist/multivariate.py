@@ -96,7 +96,7 @@ def _deviations(cov: Array) -> Array:
 
 @functools.cache
 def _cubature(dimension: int) -> tuple[np.ndarray, np.ndarray]:
-    """Standard normal nodes and weights: Gauss–Hermite, or fixed draws that are exact for cubics."""
+    """Standard normal nodes and weights: Gauss–Hermite, or fixed draws exact for cubics."""
     if dimension <= _MAX_TENSOR_DIMENSION:
         order = min(int(CUBATURE_POINTS ** (1 / dimension) + 1e-9), 64)
         nodes, weights = np.polynomial.hermite_e.hermegauss(order)

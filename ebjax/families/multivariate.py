@@ -12,7 +12,7 @@ from .._numerics.arrays import Check, as_array, raise_first
 from .._numerics.pytree import Array, Tree
 from .._numerics.staging import is_traced, namespace
 from .._numerics.triangular import applied, gram, symmetrised, whitener
-from .._numerics.units import Rows, fold_units
+from .._numerics.units import Rows, fold_units, pad_like
 from ..data import Data, MultivariateNormalData
 from ..dist.base import finite
 from ..dist.multivariate import covariance_checks
@@ -24,7 +24,7 @@ from ..solvers.objective import Objective, Terms
 from ..solvers.search import Starts
 from ..solvers.status import Status
 from .base import Estimate, Flags
-from .sample import draw_sample, typical
+from .sample import SAMPLE_SIZE, draw_sample, typical
 from .smooth import Plan, Reading, SmoothFamily
 from .survey import Survey
 
@@ -97,8 +97,7 @@ class MultivariateNormal(SmoothFamily):
 
     def _plan(self, data: Data, rows: Rows, seen: Survey, init: Tree, solver: Solver) -> Plan:
         xp, model = namespace(), data._model()
-        sample = draw_sample(model, rows).rows(rows)
-        sample = sample._replace(weights=sample.weights * seen.total_weight / sample.weights.sum())
+        sample = draw_sample(model, rows, seen.total_weight)
         centre, spread, observed = _moments(model, rows, sample)
         if self.loc is not None:
             spread += (centre - self.loc) * (centre - self.loc)[:, None]
@@ -114,6 +113,7 @@ class MultivariateNormal(SmoothFamily):
             root = axes * xp.sqrt(xp.maximum(variances, 0.0)) @ axes.T
             init = terms.packed(inverse @ (init.loc - centre), root)
         objective = Objective(terms, rows, seen.total_weight)
+        sample = rows if rows.size <= 2 * SAMPLE_SIZE else pad_like(sample, rows, terms.width)
         return Plan(terms, context, objective, sample, Starts(starts[:, None], 2), init, checks)
 
     def _reading(self, plan: Plan, summit: Summit, seen: Survey) -> Reading:
@@ -154,9 +154,8 @@ def _added(a: Tree, b: Tree) -> Tree:
 
 def _moments(model: Any, rows: Rows, sample: Rows) -> tuple[Array, Array, Array]:
     """A centre and a definite spread in which noisy units count less; and what is observed."""
-    xp, errors = namespace(), model._errors(*sample.columns)
-    observed, size = (sample.weights[:, None] > 0) & (errors < xp.inf), errors.shape[1]
-    origin, noise = typical(sample.columns[0], observed, 0.0), typical(errors, observed, 1.0)
+    xp, (origin, noise) = namespace(), typical(model, sample)
+    size = len(origin)
     zero = xp.zeros(size), xp.zeros(size), xp.zeros((size, size))
     total, first, second = fold_units(
         _add_moments, (model, origin, noise), zero, rows, merge=_added, width=size**2, keep=False

@@ -1,6 +1,6 @@
 """A sample of bounded size from vector data, and the data's typical place and precision."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -37,6 +37,11 @@ def _counted(model: Data, block: Rows) -> Array:
     return model._screened(block).weights
 
 
+def counted_weights(model: Data, rows: Rows) -> Array:
+    """Each row's weight in a fit."""
+    return fetch(map_units(_counted, model, rows, 1, plain=True))
+
+
 class Sample(NamedTuple):
     """Rows with the largest weight over a uniform number. Any first part of it is a sample too."""
 
@@ -45,6 +50,15 @@ class Sample(NamedTuple):
     # The first row left out sets the weight that each sampled row stands for, at the least.
     runner_up: Array
     inflation: Array
+
+    @classmethod
+    def of(cls, weights: Array, size: int) -> "Sample":
+        """Rows without weight have no effect on it."""
+        uniform = spread_evenly(namespace().cumsum(weights > 0))
+        order = largest(weights / uniform, size + 1)
+        index, last = order[:size], order[-1]
+        inflation = (len(order) > size) * (weights[last] > 0) / uniform[last]
+        return cls(index, weights[index] > 0, last, inflation)
 
     def rows(self, rows: Rows) -> Rows:
         """With weights whose sums are unbiased."""
@@ -56,20 +70,22 @@ class Sample(NamedTuple):
         )
 
 
-def draw_sample(model: Data, rows: Rows, size: int = SAMPLE_SIZE) -> Sample:
-    """Rows that are left out of the fit have no effect on it."""
-    xp = namespace()
-    weights = fetch(map_units(_counted, model, rows, 1, plain=True))
-    uniform = spread_evenly(xp.cumsum(weights > 0))
-    order = largest(weights / uniform, size + 1)
-    index, last = order[:size], order[-1]
-    inflation = (len(order) > size) * (weights[last] > 0) / uniform[last]
-    return Sample(index, weights[index] > 0, last, inflation)
+def draw_sample(model: Data, rows: Rows, total_weight: Array) -> Rows:
+    """Rows that stand for all of them."""
+    some = Sample.of(counted_weights(model, rows), SAMPLE_SIZE).rows(rows)
+    return some._replace(weights=some.weights * (total_weight / some.weights.sum()))
 
 
-def typical(values: Array, observed: Array, default: float) -> Array:
+def _medians(values: Array, observed: Array, default: float) -> Array:
     """The lower median of each column's observed values."""
     xp, count = namespace(), observed.sum(axis=0)
     ordered = xp.sort(xp.where(observed, values, jnp.inf), axis=0)
     middle = xp.take_along_axis(ordered, xp.maximum(count - 1, 0)[None] // 2, axis=0)[0]
     return xp.where(count > 0, middle, default)
+
+
+def typical(model: Any, sample: Rows) -> tuple[Array, Array]:
+    """The median observation and standard error of each coordinate."""
+    errors = model._errors(*sample.columns)
+    observed = (sample.weights[:, None] > 0) & (errors < jnp.inf)
+    return _medians(sample.columns[0], observed, 0.0), _medians(errors, observed, 1.0)

@@ -13,7 +13,6 @@ from ..dist.discrete import VectorDiscrete
 from ..posterior.vector import as_vector_prior
 from ..solvers import driver
 from ..solvers.mixture import MixtureSolver, Problem
-from ..solvers.neighbours import neighbours_of
 from ..solvers.status import Status
 from ..solvers.weight_terms import WeightTerms
 from .base import Fitted
@@ -53,18 +52,17 @@ class VectorNPMLE(MixtureFamily):
         if atoms is None:
             seeds, coarse = choose_seeds(model, rows, self.size)
             atoms = grow_atoms(model, rows, seeds)
-        if isinstance(init, Distribution):
-            checks += [finite("init", init.atoms), *weight_checks(init.weights)]  # type: ignore[attr-defined]
-            init = _moved_to(atoms, init, model, rows)
+        sample = draw_sample(model, rows, seen.total_weight)
+        noise = typical(model, sample)[1]
+        if isinstance(init, VectorDiscrete):
+            checks += [finite("init", init.atoms), *weight_checks(init.weights)]
+            init = _moved_to(atoms / noise, init.atoms / noise, init.weights)
         valid = ~seen.invalid & passes(checks)
         layout = _Points._unchecked(model, atoms)
-        problem = Problem(*layout.at(0.0)[:2], rows, seen.total_weight, False, neighbours_of(atoms))
-
-        def compress(rows: Rows, _: float) -> Rows:
-            some = draw_sample(model, rows).rows(rows)
-            return some._replace(weights=some.weights * (seen.total_weight / some.weights.sum()))
-
-        outcome = driver.solve(problem, compress, solver, init, tol, valid=valid, argument="data")
+        problem = Problem(*layout.at(0.0)[:2], rows, seen.total_weight, False, atoms / noise)
+        outcome = driver.solve(
+            problem, lambda *_: sample, solver, init, tol, valid=valid, argument="data"
+        )
         solved, (optimum, report) = Weighing(model, rows, seen, solver, tol, valid).fitted(
             outcome, layout, coarse, seeds
         )
@@ -97,23 +95,17 @@ class _PointLikelihood(Record):
         return weights, self.model._log_kernels(atoms, *columns)
 
 
-def _nearest_atom(shared: Tree, block: Rows) -> Array:
-    atoms, errors = shared
-    return (((block.columns[:, None] - atoms) / errors) ** 2).sum(axis=-1).argmin(axis=1)
+def _nearest_atom(atoms: Array, block: Rows) -> Array:
+    return ((block.columns[:, None] - atoms) ** 2).sum(axis=-1).argmin(axis=1)
 
 
-def _moved_to(atoms: Array, prior: Any, model: Any, rows: Rows) -> Array:
-    """Each of the prior's weights at the nearest atom, in typical standard errors."""
-    xp = namespace()
+def _moved_to(atoms: Array, points: Array, weights: Array) -> Array:
+    """Each weight at the atom nearest to its point."""
 
     def moved() -> Array:
-        columns, weights = draw_sample(model, rows).rows(rows)
-        errors = model._errors(*columns)
-        errors = typical(errors, (weights[:, None] > 0) & (errors < xp.inf), 1.0)
-        points = Rows(prior.atoms, prior.weights)
-        nearest = fetch(map_units(_nearest_atom, (atoms, errors), points, atoms.size))
-        return bincount(nearest, prior.weights, len(atoms))
+        nearest = fetch(map_units(_nearest_atom, atoms, Rows(points, weights), atoms.size))
+        return bincount(nearest, weights, len(atoms))
 
-    if prior.atoms.shape != atoms.shape:
+    if points.shape != atoms.shape:
         return moved()
-    return branch((prior.atoms == atoms).all(), lambda: prior.weights, moved)
+    return branch((points == atoms).all(), lambda: weights, moved)

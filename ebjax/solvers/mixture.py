@@ -32,9 +32,9 @@ class Problem(NamedTuple):
     total_weight: Array
     # False promises log-likelihoods of at most 0, so a pass may skip finding each row's largest.
     needs_shift: Array
-    # Where components are points in several dimensions, the indices of a few near each.
+    # Where components are points in several dimensions, those points in standard errors.
     # Otherwise, those next to each other in order are alike.
-    neighbours: Array | None = None
+    positions: Array | None = None
 
     @property
     def width(self) -> int:

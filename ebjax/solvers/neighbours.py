@@ -4,9 +4,11 @@ from .._numerics.pytree import Array
 from .._numerics.staging import namespace
 
 _CURVES, _REACH = 4, 2
+# The squared distance, in standard errors, up to which two points explain the same units.
+_ALIKE = 3.0
 
 
-def neighbours_of(points: Array) -> Array:
+def _neighbours(points: Array) -> Array:
     """For each of the (M, d) points, the indices of a few near it, found by sorting alone.
 
     They are those next to it along Z-order curves through the points' ranks, which ignore scales
@@ -23,11 +25,14 @@ def neighbours_of(points: Array) -> Array:
         digits = cells[..., None] >> xp.arange(bits) & 1
         order = xp.argsort((digits * xp.roll(places, curve, axis=0)).sum(axis=(1, 2)), stable=True)
         found.append(order[xp.clip(xp.argsort(order)[:, None] + steps, 0, count - 1)])
-    return xp.concatenate(found, axis=1)
+    near = xp.concatenate(found, axis=1)
+    alike = ((points[near] - points[:, None]) ** 2).sum(axis=-1) < _ALIKE
+    return xp.where(alike, near, xp.arange(count)[:, None])
 
 
-def outranked(values: Array, neighbours: Array) -> Array:
-    """How many neighbours have a larger value: 0 at a peak. The first of equals wins."""
+def outranked(values: Array, points: Array) -> Array:
+    """How many of each point's neighbours have a larger value: 0 at a peak. The first wins ties."""
+    neighbours = _neighbours(points)
     others, own = values[neighbours], values[:, None]
     earlier = neighbours < namespace().arange(len(values))[:, None]
     return ((others > own) | ((others == own) & earlier)).sum(axis=1)

@@ -59,7 +59,7 @@ class Newton(MixtureSolver):
     def _solve(self, problem: Problem, compress: Compress, start: Start, tol: Array) -> Solution:
         xp = namespace()
         no_steps = xp.zeros((), int)
-        if problem.neighbours is not None:
+        if problem.positions is not None:
             return self._solve_scattered(problem, compress, start, tol)
         if _is_small(problem):
             return self._solve_as_it_is(problem, start, no_steps, tol)
@@ -85,7 +85,7 @@ class Newton(MixtureSolver):
         """For points in several dimensions, where a sample of rows is good only for a start."""
 
         def solve(problem: Problem, start: Start, steps: Array, tol: Array) -> Solution:
-            if is_eager() and problem.width > SHORTLIST:
+            if is_eager() and problem.width >= 2 * SHORTLIST:
                 return sieve(self._solve_as_it_is, problem, start, steps, tol, self.max_steps)
             return self._solve_as_it_is(problem, start, steps, tol)
 

@@ -9,14 +9,14 @@ from .._numerics.pytree import Array
 from .._numerics.staging import round_up
 from .em import iterate_em
 from .mixture import Problem, Solution, Start
-from .neighbours import neighbours_of, outranked
+from .neighbours import outranked
 
 SHORTLIST = 1024
 # Keeps the gradient finite at points near a unit that the shortlist missed.
 _FLOOR = 1e-100
 _UNIFORM_SHARE = 1e-3
 # The share of the last gap that a round aims for, since its shortlist is soon out of date.
-_CONTRACTION = 1e-2
+_CONTRACTION = 0.1
 
 # solve(problem, start, steps so far, tol)
 Solve = Callable[[Problem, Start, Array, Array], Solution]
@@ -24,9 +24,9 @@ Solve = Callable[[Problem, Start, Array, Array], Solution]
 
 def _shortlist(problem: Problem, weights: np.ndarray, gradient: np.ndarray) -> np.ndarray:
     """The support, the gradient's peaks, and then the points that come nearest to being peaks."""
-    rank = outranked(gradient, problem.neighbours)
+    rank = outranked(gradient, problem.positions)
     needed = (weights > 0) | ((rank == 0) & (gradient > 1))
-    size = round_up(2 * int(needed.sum()), SHORTLIST)
+    size = round_up(3 * int(needed.sum()), SHORTLIST)
     return np.sort(np.lexsort((-gradient, rank + 4 * (gradient < 1), ~needed))[:size])
 
 
@@ -39,8 +39,10 @@ def sieve(
     best, setbacks = Solution(start.weights, at, steps), 0
     while np.isfinite(at.value) and steps < max_steps and setbacks < 3:
         index = _shortlist(problem, weights, at.gradient)
-        points, held = problem.components[index], weights[index]
-        few = problem._replace(components=points, neighbours=neighbours_of(points))
+        if 2 * len(index) > problem.width:  # Too many points stand alone for a shortlist to help.
+            return solve(problem, start, steps, tol)
+        held, positions = weights[index], np.asarray(problem.positions)[index]
+        few = problem._replace(components=problem.components[index], positions=positions)
         opening = Start(np.full(len(index), 1 / len(index)))
         if held.any():
             opening = Start((1 - _UNIFORM_SHARE) * held + _UNIFORM_SHARE * opening.weights, held)

@@ -134,8 +134,8 @@ def _newton_target(
     """The optimum of the quadratic model on the working set."""
     xp, width = namespace(), problem.width
     support = state.coordinates > 0
-    ordered = problem.neighbours is None
-    tops = local_peaks(slope[:-1]) if ordered else outranked(slope[:-1], problem.neighbours) == 0
+    ordered = problem.positions is None
+    tops = local_peaks(slope[:-1]) if ordered else outranked(slope[:-1], problem.positions) == 0
     peaks = xp.append(tops & (slope[:-1] > tol), False)
     # Spare places go to the steepest other columns. A background that has left stays out.
     priority = xp.where(support, xp.inf, xp.where(peaks, 2 + slope, xp.minimum(slope, 1.0)))
