@@ -2,6 +2,7 @@
 
 import itertools
 import warnings
+from functools import partial
 
 import numpy as np
 from problems import best_time
@@ -176,7 +177,7 @@ def candidates(options):
 def speed(options):
     """At N = 1e6, warm: seconds, and the ratio to the fit with its posterior means."""
     rng = np.random.default_rng(options.seed)
-    print("| Data | Family | Fit and means | summary | expected_rank | top_probability |")
+    print("| Data | Family | Fit and means | summary | expected_ranks | top_probability |")
     for model in MODELS:
         data = simulate(rng, "t, 3 df", model, 10**6)[1]
         for family in families(model):
@@ -187,10 +188,11 @@ def speed(options):
                 return fit.summary(data)
 
             base = best_time(lambda d=data, f=family: eb.fit(d, f).posterior(d).mean())[0]
-            post = fit.posterior(data)
-            times = map(
-                best_time, (summary, post.expected_rank, lambda p=post: p.top_probability(1000))
-            )
+            ranks = [
+                partial(eb.expected_ranks, fit.prior, data),
+                partial(eb.top_probability, fit.prior, data, 1000),
+            ]
+            times = map(best_time, (summary, *ranks))
             cells = [f"{seconds:.2f} ({seconds / base:.1f})" for seconds, _ in times]
             print("|", " | ".join([model, fit.family, f"{base:.2f}", *cells]), "|", flush=True)
 

@@ -1,14 +1,42 @@
 """Empirical Bayes on JAX: estimate a prior from many noisy units, then each unit's posterior."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from . import dist, families, solvers
 from ._numerics.warning import FitWarning
 from .classical import james_stein, moderated_t, moderated_variance, robbins, tweedie
 from .data import BinomialData, CustomData, Data, NormalData, PoissonData, StudentData, VarianceData
+from .data.batches import from_batches
+from .data.multivariate import MultivariateNormalData
 from .families.linear import Linear
 from .fitting import Fit, fit
 from .posterior import Posterior, marginal_log_prob, posterior
 from .solvers.matrix import MixtureFit, mixture_weights
 from .solvers.status import Status
+
+if TYPE_CHECKING:
+    from . import plot as plot
+    from .comparing import compare
+    from .decisions.ranking import expected_ranks, top_probability
+    from .storage import load, save
+
+_ON_FIRST_USE = {
+    "compare": "comparing",
+    "expected_ranks": "decisions.ranking",
+    "load": "storage",
+    "plot": "plot",
+    "save": "storage",
+    "top_probability": "decisions.ranking",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_FIRST_USE:
+        raise AttributeError(f"module 'ebjax' has no attribute {name!r}")
+    module = importlib.import_module(f".{_ON_FIRST_USE[name]}", __name__)
+    return module if name == "plot" else getattr(module, name)
+
 
 __all__ = [
     "BinomialData",
@@ -18,22 +46,29 @@ __all__ = [
     "FitWarning",
     "Linear",
     "MixtureFit",
+    "MultivariateNormalData",
     "NormalData",
     "PoissonData",
     "Posterior",
     "Status",
     "StudentData",
     "VarianceData",
+    "compare",
     "dist",
+    "expected_ranks",
     "families",
     "fit",
+    "from_batches",
     "james_stein",
+    "load",
     "marginal_log_prob",
     "mixture_weights",
     "moderated_t",
     "moderated_variance",
     "posterior",
     "robbins",
+    "save",
     "solvers",
+    "top_probability",
     "tweedie",
 ]

@@ -1,9 +1,8 @@
 """Estimating a prior."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, NamedTuple
 
-import jax
 import numpy as np
 
 from ._numerics import progress as progress_bar
@@ -12,7 +11,8 @@ from ._numerics.precision import in_float64
 from ._numerics.pytree import Array, Record, Tree
 from ._numerics.staging import is_traced
 from .data import NormalData, StudentData
-from .data.base import Data, check_data
+from .data.base import Data
+from .data.batches import from_batches, is_source, numbered
 from .decisions.intervals import WIDENED, evidence_of
 from .decisions.rates import Basis, Rates, error_rates
 from .decisions.tables import selected, sign_columns
@@ -80,8 +80,13 @@ class Fit(Record):
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._fields}
 
-    def posterior(self, data: Data) -> Posterior:
-        """The posterior of fitted or new units: `ebjax.posterior(self.prior, data)`."""
+    def posterior(self, data: Any) -> Any:
+        """The posterior of fitted or new units: `ebjax.posterior(self.prior, data)`.
+
+        A source of batches gives an iterator with one `Posterior` a batch.
+        """
+        if is_source(data):
+            return (self.posterior(batch)._counting_from(row) for row, batch in numbered(data))
         return Posterior(self.prior, data, _fitted=True)
 
     def interval(self, data: Data, level: Any = 0.95) -> tuple[Array, Array]:
@@ -157,10 +162,10 @@ class Fit(Record):
         return self._source.errors()
 
     def _widened(self, data: Data, level: Any) -> tuple[Array, ...]:
-        posterior = self.posterior(data)
+        posterior = Posterior(self.prior, data, _fitted=True)
         level = posterior._argument("level", level, probability=True)
         own, shared = (level, None) if level.ndim else (None, level)
-        return posterior._run(WIDENED, own, (evidence_of(self, len(data)), shared))  # type: ignore[arg-type]
+        return posterior._run(WIDENED, own, (evidence_of(self), shared))  # type: ignore[arg-type]
 
     def _rates(self, data: Data, thresholds: dict[str, Any]) -> Rates:
         check_pair(self.prior, data)
@@ -185,7 +190,7 @@ class _Source(NamedTuple):
 
 
 def fit(
-    data: Data,
+    data: Data | Iterable[Data] | Callable[[], Iterable[Data]],
     family: Family = NPMLE(),  # noqa: B008 (immutable)
     *,
     init: Any = None,
@@ -196,7 +201,8 @@ def fit(
     """Estimate the prior G of θ by maximising the marginal likelihood of `data` over `family`.
 
     Args:
-        data: The units, with their sampling model.
+        data: The units, with their sampling model; or a source of such batches, as for
+            `from_batches`.
         family: The priors to search.
         init: Where to start: an earlier `Fit`, its prior, or for a mixture one weight a component.
         solver: For mixture weights, `solvers.Newton()` (the default) or `solvers.EM()`; for other
@@ -214,7 +220,7 @@ def fit(
     >>> fit.prior.weights.round(3)
     array([0.205, 0.594, 0.   , 0.201])
     """
-    check_data(data)
+    data = from_batches(data)
     if not isinstance(family, Family):
         raise ValueError(f"family must be like families.NPMLE(), not {family!r}")
     if not len(data):

@@ -9,10 +9,9 @@ import pytest
 from scipy import integrate, special, stats
 
 import ebjax as eb
-from ebjax import dist
-from ebjax.posterior import lattice, pool
-from ebjax.posterior.ranks import expected_ranks, top_probability
-from ebjax.posterior.tally import Tally, leaving_out
+from ebjax import dist, expected_ranks, top_probability
+from ebjax.decisions.ranking import lattice, pool
+from ebjax.decisions.ranking.tally import Tally, leaving_out
 
 thorough = pytest.mark.thorough
 STANDARD = dist.Normal(0, 1)

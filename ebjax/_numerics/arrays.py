@@ -1,13 +1,16 @@
 """Turning what users pass into arrays, and naming the first bad entry."""
 
+import contextlib
+import contextvars
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .columns import aligned, is_mapped
 from .pytree import Array
 from .staging import is_eager
 
@@ -20,12 +23,26 @@ class Check(NamedTuple):
     cause: str
 
 
+_FIRST_ROW = contextvars.ContextVar("first_row", default=0)
+
+
+@contextlib.contextmanager
+def rows_from(start: int) -> Iterator[None]:
+    """Errors count rows from `start`, where the enclosed arrays begin in a larger data set."""
+    token = _FIRST_ROW.set(_FIRST_ROW.get() + start)
+    try:
+        yield
+    finally:
+        _FIRST_ROW.reset(token)
+
+
 def raise_first(checks: Iterable[Check], position: str = "row") -> None:
     """Raise for the earliest entry that fails a check. The arrays must be concrete."""
     found = [(np.argwhere(np.atleast_1d(c.failed))[0], c) for c in checks if np.any(c.failed)]
     if found:
         index, check = min(found, key=lambda pair: pair[0][0])
-        where = f"row {index[0]}, column {index[1]}" if len(index) > 1 else f"{position} {index[0]}"
+        row = index[0] + _FIRST_ROW.get() * (position == "row")
+        where = f"row {row}, column {index[1]}" if len(index) > 1 else f"{position} {row}"
         raise ValueError(f"{check.argument}: {where} {check.cause}")
 
 
@@ -61,11 +78,19 @@ def as_array(name: str, values: Any, *, boolean: bool = True, copy: bool = True)
     return array
 
 
+def as_column(name: str, values: Any, *, boolean: bool = True) -> Array:
+    """`as_array`, except that a memory-mapped array stays on disk."""
+    if not is_mapped(values) or values.dtype.kind not in "bfiu":
+        return as_array(name, values, boolean=boolean)
+    as_array(name, values[:0], boolean=boolean)
+    return values
+
+
 def as_table(name: str, values: Any) -> tuple[Array, tuple[str, ...] | None]:
     """An N by p array from an array, a series, a data frame or a dict; and its column names."""
     labels = list(values) if isinstance(values, dict) else getattr(values, "columns", None)
     if labels is None:
-        array, label = as_array(name, values), getattr(values, "name", None)
+        array, label = as_column(name, values), getattr(values, "name", None)
         if array.ndim not in (1, 2):
             raise ValueError(f"{name} has shape {array.shape}; it needs (N, p)")
         named = isinstance(label, str) and label
@@ -95,12 +120,9 @@ def as_number(name: str, value: Any) -> Array:
 
 
 def _aligned_copy(array: np.ndarray) -> np.ndarray:
-    """As float64, on a 64-byte boundary, from which XLA reads without copying again."""
-    buffer = np.empty(array.size + 7)
-    start = -buffer.ctypes.data % 64 // 8
-    aligned = buffer[start : start + array.size].reshape(array.shape)
-    aligned[...] = array
-    return aligned
+    copy = aligned(array.shape)
+    copy[...] = array
+    return copy
 
 
 def _unconverted(name: str, values: Any) -> np.ndarray:
@@ -120,5 +142,5 @@ def _number(name: str, row: int, entry: Any, boolean: bool) -> float:
     if isinstance(entry, bool | np.bool_) and not boolean:
         raise ValueError(f"{name} must be numeric, not boolean")
     if isinstance(entry, str | bytes | complex) or not hasattr(entry, "__float__"):
-        raise ValueError(f"{name}: row {row} is {entry!r}, not a number")
+        raise ValueError(f"{name}: row {row + _FIRST_ROW.get()} is {entry!r}, not a number")
     return float(entry)

@@ -15,7 +15,7 @@ import numpy as np
 
 from .pytree import Array, Tree
 from .special import exp, log
-from .staging import is_eager, namespace
+from .staging import bincount, is_eager, namespace
 from .units import Rows, fold_units
 
 _EMPTY = -(2**63)
@@ -142,14 +142,16 @@ class _Insert:
 
 
 def _united(first: _Table, second: _Table) -> _Table:
-    """Two tables on the host as one list of their cells, which is no longer a hash table."""
-    both = jax.tree.map(
-        lambda a, b: np.concatenate([a[first.keys != _EMPTY], b[second.keys != _EMPTY]]),
-        first[:-1],
-        second[:-1],
+    """Two tables as one list of their cells, which is no longer a hash table.
+
+    Traced, it keeps its size, and cells beyond that are an overflow which `group` sees.
+    """
+    xp, size = namespace(), {} if is_eager() else {"size": len(first.keys), "fill_value": _EMPTY}
+    held = [table.keys != _EMPTY if is_eager() else slice(None) for table in (first, second)]
+    keys, places, sums, member = jax.tree.map(
+        lambda a, b: xp.concatenate([a[held[0]], b[held[1]]]), first[:-1], second[:-1]
     )
-    keys, places, sums, member = both
-    keys, kept, cell = np.unique(keys, return_index=True, return_inverse=True)
+    keys, kept, cell = xp.unique(keys, return_index=True, return_inverse=True, **size)
     # Moments are moved to the member that is kept.
     (n, a, b, aa, ab, bb), (u, v) = sums.T, (column - column[kept][cell] for column in member[:2])
     moved = (
@@ -160,7 +162,7 @@ def _united(first: _Table, second: _Table) -> _Table:
         ab + u * b + v * (a + n * u),
         bb + v * (2 * b + n * v),
     )
-    sums = np.stack([np.bincount(cell, moment, len(keys)) for moment in moved], axis=1)
+    sums = xp.stack([bincount(cell, moment, len(keys)) for moment in moved], axis=1)
     member = jax.tree.map(lambda column: column[kept], member)
     return _Table(keys, places[kept], sums, member, first.overflowed | second.overflowed)
 

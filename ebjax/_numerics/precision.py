@@ -17,6 +17,16 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from .columns import Column, is_mapped, mapped
+from .devices import (
+    by_unit,
+    on_host,
+    result_sharding,
+    to_host,
+    units_in,
+    with_automatic_axes,
+    without_explicit_axes,
+)
 from .pytree import Array, Tree
 from .staging import default_device, float64_scope, is_traced, running
 
@@ -38,28 +48,55 @@ def in_float64(
     arrays = [leaf for leaf in jax.tree.leaves(like) if isinstance(leaf, jax.Array)]
     if staged or is_traced(args):
         leaves, structure = jax.tree.flatten(args)
+        if any(isinstance(leaf, Column) for leaf in leaves):
+            raise ValueError("data in batches cannot be traced; fit it outside jit, vmap and grad")
+        leaves = [np.asarray(leaf, float) if is_mapped(leaf) else leaf for leaf in leaves]
         dtype = _float_type(arrays or [leaf for leaf in leaves if is_traced(leaf)])
         packed = tuple(_would_be_narrowed(leaf) for leaf in leaves)
         flat = _flattened(function, tuple(static.items()), structure, packed, dtype)
         leaves = [_pack(leaf) if p else leaf for leaf, p in zip(leaves, packed, strict=True)]
-        results = _call.bind(*leaves, function=flat)
+        results = without_explicit_axes(functools.partial(_bind, flat), leaves, arrays)
         return jax.tree.unflatten(flat.structure, results)
 
     dtype = _float_type(arrays) if arrays else np.dtype(np.float64)
-    device = min(arrays[0].devices(), key=lambda d: d.id) if arrays else None
+    device, sharding = _local_device(arrays), by_unit(arrays)
     with jax.core.eval_context(), float64_scope(), running(eagerly=True):
-        with jax.default_device(device or default_device()), np.errstate(all="ignore"):
+        with jax.set_mesh(None), jax.default_device(device), np.errstate(all="ignore"):
             result = function(*jax.tree.map(_widen_concrete, args), **static)
             result = jax.tree.map(lambda leaf: _narrow(leaf, dtype), result)
-        return jax.device_put(result, device) if arrays else jax.tree.map(_to_numpy, result)
+        if sharding is not None:
+            units = units_in(arrays)
+            return jax.tree.map(
+                lambda leaf: _placed(leaf, result_sharding(leaf.shape, sharding, units)), result
+            )
+        if not arrays:
+            return jax.tree.map(_to_numpy, result)
+        return jax.tree.map(lambda leaf: _placed(leaf, device), result)
 
 
-def on_host(array: Array) -> bool:
-    return not isinstance(array, jax.Array) or all(d.platform == "cpu" for d in array.devices())
+def _placed(leaf: Array, where: Any) -> Array:
+    if isinstance(leaf, Column):
+        return leaf
+    if isinstance(leaf, jax.Array) or not isinstance(where, jax.NamedSharding):
+        return jax.device_put(leaf, where)
+    # Unlike `device_put`, this sends nothing between processes.
+    return jax.make_array_from_callback(leaf.shape, where, lambda index: leaf[index])
+
+
+def _bind(function: Flat, *leaves: Array) -> list[Array]:
+    return list(_call.bind(*leaves, function=function))
+
+
+def _local_device(arrays: Sequence[Array]) -> Any:
+    if not arrays:
+        return default_device()
+    return min(arrays[0].sharding.addressable_devices, key=lambda device: device.id)
 
 
 def _to_numpy(array: Array) -> Array:
-    return np.array(array)[()] if isinstance(array, jax.Array) else np.asarray(array)[()]
+    if isinstance(array, Column):
+        return array
+    return np.array(to_host(array))[()] if isinstance(array, jax.Array) else np.asarray(array)[()]
 
 
 def _float_type(arrays: Sequence[Array]) -> np.dtype:
@@ -74,12 +111,18 @@ def _is_key(leaf: Array) -> bool:
 
 
 def _widen_concrete(leaf: Array) -> Array:
-    if _is_key(leaf):
+    if _is_key(leaf) or isinstance(leaf, Column):
         return leaf
-    return np.asarray(leaf, np.float64) if on_host(leaf) else leaf.astype(jnp.float64)
+    if is_mapped(leaf):
+        return mapped(leaf)
+    if on_host(leaf):
+        return np.asarray(leaf, np.float64)
+    return with_automatic_axes(leaf).astype(jnp.float64)
 
 
 def _narrow(leaf: Array, dtype: np.dtype) -> Array:
+    if isinstance(leaf, Column):
+        return leaf
     leaf = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
     target = {"f": dtype, "i": np.dtype(np.int32)}.get(leaf.dtype.kind, leaf.dtype)
     return leaf if leaf.dtype == target else leaf.astype(target)

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .devices import to_host
 from .pytree import Array, Tree
 
 T = TypeVar("T")
@@ -59,7 +60,7 @@ def namespace() -> Any:
 
 def fetch(tree: T) -> T:
     """Bring results to the host when running eagerly."""
-    return jax.tree.map(np.asarray, tree) if is_eager() else tree
+    return jax.tree.map(to_host, tree) if is_eager() else tree
 
 
 def compiled(function: Callable[..., T], **options: Any) -> Any:

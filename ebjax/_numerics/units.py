@@ -1,37 +1,27 @@
-"""The one sum and the one map over units. Blocks, padding and devices live here alone.
+"""The one sum and the one map over units. Blocks, padding, devices and disk live behind them.
 
 A kernel sees a block small enough that its rows-by-`width` intermediates stay in cache. Eagerly,
 host arrays go through in blocks of a few fixed sizes, so a new N compiles nothing.
 """
 
-import contextvars
 import functools
-import itertools
-import os
-import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from . import columns as stored
 from . import progress
+from .columns import Column, piece_of, pieces_of
+from .devices import by_unit, replicated, shard_count
+from .lanes import fold_from_host, is_repeated, is_streamed
 from .pytree import Array, Tree
-from .staging import compiled, default_device, fetch, float64_scope, is_eager
-
-
-class Rows(NamedTuple):
-    """Arrays with one entry a unit. A block without any weight may be skipped."""
-
-    columns: Tree
-    weights: Array
-
-    @property
-    def size(self) -> int:
-        return self.weights.shape[0]
+from .rows import InParts, Merge, Rows, Step, pad, scan_blocks
+from .shards import fold_on_devices
+from .staging import compiled, default_device, fetch, is_eager
 
 
 class _Sizes(NamedTuple):
@@ -39,17 +29,12 @@ class _Sizes(NamedTuple):
     rows: tuple[int, ...]  # the sizes of eager blocks
 
 
-# Past four lanes, dispatch from Python is the limit.
-_LANES = min(os.cpu_count() or 1, 4)
 _CPU = _Sizes(2**19, (2**8, 2**10, 2**12, 2**14))
 _CACHED_ELEMENTS, _CACHED_ROWS, _NARROW_ROWS = 2**15, 16, 2**12
 _TRACED_ELEMENTS = 2**15
 # From this many rows, a pass repays compiling a shape of its own.
 MANY_ROWS = 2**18
 _ACCELERATOR = _Sizes(2**28, (2**12, 2**14, 2**16, 2**20, 2**23))
-
-# step(shared, carry, block) -> (carry, values for each row)
-Step = Callable[[Tree, Tree, Rows], tuple[Tree, Tree]]
 
 
 def _sizes() -> _Sizes:
@@ -69,89 +54,36 @@ def _block_size(rows: Rows, width: int) -> int:
     return min(next(fitting, rows.size), _largest_block(width))
 
 
-def pad(rows: Rows, multiple: int) -> Rows:
-    """Extend to a multiple of `multiple` rows with weightless rows of zeros."""
-    extra = -rows.size % multiple if rows.size else multiple
-
-    def extend(leaf: Array) -> Array:
-        xp = np if is_eager() and isinstance(leaf, np.ndarray) else jnp
-        return xp.concatenate([leaf, xp.zeros((extra, *leaf.shape[1:]), leaf.dtype)])
-
-    return jax.tree.map(extend, rows) if extra else rows
-
-
 def pad_like(rows: Rows, other: Rows, width: int = 1) -> Rows:
     """Pad `rows` so that passes over them reuse the code compiled for `other`."""
-    return pad(rows, _block_size(other, width)) if is_eager() and _all_numpy(other) else rows
+    return pad(rows, _block_size(other, width)) if _from_host(other) else rows
 
 
 def resident(rows: Rows) -> Rows:
     """Put rows that will be read many times on the accelerator, if there is one."""
-    if not is_eager() or _sizes() is _CPU:
+    if not _from_host(rows) or _sizes() is _CPU or is_streamed(rows) or rows.size < MANY_ROWS:
         return rows
-    return jax.device_put(rows)
+    return jax.tree.map(lambda leaf: leaf if is_repeated(leaf) else jax.device_put(leaf), rows)
 
 
-def _all_numpy(rows: Rows) -> bool:
-    return all(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(rows))
+def _from_host(rows: Tree) -> bool:
+    return is_eager() and not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(rows))
 
 
-def _scan_blocks(
-    shared: Tree, carry: Tree, rows: Rows, *, step: Step, block: int, traced: bool
-) -> tuple[Tree, Tree]:
-    if 0 < rows.size <= block:
-        return step(shared, carry, rows)
-    count = max(1, -(-rows.size // block))
-    block = max(1, -(-rows.size // count))
-    blocks = jax.tree.map(lambda a: a.reshape(count, block, *a.shape[1:]), pad(rows, block))
-
-    def visit(carry: Tree, rows: Rows) -> tuple[Tree, Tree]:
-        return step(shared, carry, rows)
-
-    if traced:
-        # Recomputing each block keeps a backward pass from saving anything of size N by width.
-        visit = jax.checkpoint(_skipping_weightless(visit), prevent_cse=False)
-    carry, values = jax.lax.scan(visit, carry, blocks)
-    return carry, jax.tree.map(
-        lambda a: a.reshape(count * block, *a.shape[2:])[: rows.size], values
-    )
+def is_remote(rows: Tree) -> bool:
+    """Whether eager rows lie on disk or on devices, so that only passes should read them all."""
+    return is_eager() and (is_streamed(rows) or not _from_host(rows))
 
 
-@dataclass(frozen=True)
-class _InParts:
-    """`step` on parts of a block that stay in cache, in a backward pass too."""
-
-    step: Step
-    size: int
-
-    def __call__(self, shared: Tree, carry: Tree, block: Rows) -> tuple[Tree, Tree]:
-        step = jax.checkpoint(self.step, prevent_cse=False)
-        return _scan_blocks(shared, carry, block, step=step, block=self.size, traced=False)
-
-
-def _skipping_weightless(visit: Callable[..., Tree]) -> Callable[..., Tree]:
-    """Traced buffers have room for the worst case, and most of their blocks stay empty."""
-    run = jax.jit(visit)  # Traced once for both its shapes and its call.
-
-    def visit_if_weighted(carry: Tree, rows: Rows) -> tuple[Tree, Tree]:
-        blank = run.eval_shape(carry, rows)[1]
-        return jax.lax.cond(
-            jnp.any(rows.weights != 0),
-            lambda: run(carry, rows),
-            lambda: (carry, jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), blank)),
-        )
-
-    return visit_if_weighted
-
-
-_STATIC = "step", "block", "traced"
-_scan = compiled(_scan_blocks, static_argnames=_STATIC)
 # JAX 0.10 still has XLA's older CPU code generator, which compiles a fifth faster, and runs short
 # formulas as fast.
 _OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
 _scan_chunk = {
     plain: compiled(
-        _scan_blocks, static_argnames=_STATIC, donate_argnums=1, compiler_options=options
+        scan_blocks,
+        static_argnames=("step", "block", "traced"),
+        donate_argnums=1,
+        compiler_options=options,
     )
     for plain, options in [(False, None), (True, _OPTIONS)]
 }
@@ -163,7 +95,7 @@ def fold_units(
     carry: Tree,
     rows: Rows,
     *,
-    merge: Callable[[Tree, Tree], Tree] | None = None,
+    merge: Merge | None = None,
     width: int = 1,
     keep: bool = True,
     in_cache: bool = False,
@@ -176,104 +108,25 @@ def fold_units(
     asks for still smaller blocks, which suits a step that reads its matrix several times. A
     `plain` step has only short formulas.
     """
-    if not (is_eager() and _all_numpy(rows)):
+    cpu = _sizes() is _CPU
+    if not _from_host(rows):
         block = _largest_block(width)
-        if in_cache and _sizes() is _CPU and rows.size > block:
-            step = _InParts(step, min(_NARROW_ROWS, max(_CACHED_ROWS, _TRACED_ELEMENTS // width)))
-        carry, values = _scan(shared, carry, rows, step=step, block=block, traced=True)
-        carry = fetch(carry)
+        if in_cache and cpu and rows.size > block:
+            step = InParts(step, min(_NARROW_ROWS, max(_CACHED_ROWS, _TRACED_ELEMENTS // width)))
+        rows = jax.tree.map(
+            lambda leaf: np.asarray(leaf) if isinstance(leaf, Column) else leaf, rows
+        )
+        carry, values = fold_on_devices(step, shared, carry, rows, block, merge)
         progress.advance(rows.size)
         return carry, values if keep else None
 
-    size = inner = _block_size(rows, width)
-    if in_cache and _sizes() is _CPU:
+    size = inner = min(_block_size(rows, width), stored.PIECE if is_streamed(rows) else 2**62)
+    if in_cache and cpu:
         inner = min(size, max(_CACHED_ROWS, 2 ** (_CACHED_ELEMENTS // width).bit_length()))
-    if rows.size >= MANY_ROWS and _sizes() is _CPU and (inner < size or width == 1):
+    if rows.size >= MANY_ROWS and cpu and (inner < size or width == 1):
         size, inner = 8 * size, min(inner, _NARROW_ROWS)  # Fewer dispatches from Python.
     run_block = functools.partial(_scan_chunk[plain], step=step, block=inner, traced=False)
-    return _fold_from_host(run_block, shared, carry, rows, size, merge, keep)
-
-
-def _fold_from_host(
-    step: Step,
-    shared: Tree,
-    carry: Tree,
-    rows: Rows,
-    size: int,
-    merge: Callable[[Tree, Tree], Tree] | None,
-    keep: bool,
-) -> tuple[Tree, Tree]:
-    blocks = [slice(at, min(at + size, rows.size)) for at in range(0, max(rows.size, 1), size)]
-    if len(blocks) > 8:
-        shared = jax.device_put(shared)
-    leaves, structure = jax.tree.flatten(rows)
-    output = _Output(rows.size)
-    # A column that repeats one number is laid out once for all whole blocks.
-    repeated = [
-        jax.device_put(leaf[:size]) if len(blocks) > 4 and not any(leaf.strides) else None
-        for leaf in leaves
-    ]
-
-    def run(stretch: list[slice]) -> Tree:
-        state, pending = carry, None
-        for part in stretch:
-            whole = part.stop - part.start == size
-            pairs = zip(leaves, repeated, strict=True)
-            parts = [same if whole and same is not None else leaf[part] for leaf, same in pairs]
-            block = jax.tree.unflatten(structure, parts)
-            state, values = step(shared, state, pad(block, size))
-            # Each block is awaited once the next is dispatched, so the device never waits.
-            if pending is not None:
-                finish(*pending)
-            pending = part, values
-        finish(*pending or ())
-        return fetch(state)
-
-    def finish(part: slice, values: Tree) -> None:
-        if keep:
-            output.store(part, values)
-        progress.advance(part.stop - part.start)
-
-    lanes = min(len(blocks), _LANES) if merge and _sizes() is _CPU else 1
-    cuts = [len(blocks) * lane // lanes for lane in range(lanes + 1)]
-    carries = _side_by_side(run, [blocks[start:stop] for start, stop in itertools.pairwise(cuts)])
-    return functools.reduce(merge, carries) if merge else carries[0], output.values
-
-
-class _Output:
-    """Host arrays for all rows, filled block by block from any thread."""
-
-    def __init__(self, size: int) -> None:
-        self.values: Tree = None
-        self._size, self._lock = size, threading.Lock()
-
-    def store(self, part: slice, values: Tree) -> None:
-        with self._lock:
-            if self.values is None:
-                self.values = jax.tree.map(
-                    lambda a: np.empty((self._size, *a.shape[1:]), a.dtype), values
-                )
-        for whole, piece in zip(*map(jax.tree.leaves, (self.values, values)), strict=True):
-            whole[part] = np.asarray(piece)[: part.stop - part.start]
-
-
-def _side_by_side(run: Callable[[Any], Tree], jobs: list[Any]) -> list[Tree]:
-    """XLA leaves cores idle on cache-sized blocks, and releases the GIL while it works."""
-    device = default_device()
-
-    def in_scope(job: Any) -> Tree:
-        with float64_scope(), jax.default_device(device):
-            return run(job)
-
-    pool = _pool(os.getpid())
-    others = [pool.submit(contextvars.copy_context().run, in_scope, job) for job in jobs[1:]]
-    return [run(jobs[0]), *(future.result() for future in others)]
-
-
-@functools.cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    """One pool for each process, since threads do not survive a fork."""
-    return ThreadPoolExecutor(_LANES, "ebjax")
+    return fold_from_host(run_block, shared, carry, rows, size, merge if cpu else None, keep)
 
 
 @dataclass(frozen=True)
@@ -303,3 +156,92 @@ def map_units(
         in_cache=True,
         plain=plain,
     )[1]
+
+
+def map_lazily(
+    kernel: Callable[[Tree, Rows], Tree], shared: Tree, rows: Rows, width: int = 1
+) -> Tree:
+    """`map_units`, except that streamed rows give columns that are computed when read."""
+    if not is_streamed(rows):
+        return map_units(kernel, shared, rows, width, plain=width == 1)
+    held: dict[int, list[Array]] = {}
+
+    def on(piece: slice) -> Tree:
+        block = jax.tree.map(lambda leaf: piece_of(leaf, piece), rows)
+        return map_units(kernel, shared, block, width, plain=width == 1)
+
+    def read(index: int, piece: slice) -> Array:
+        if piece.start not in held:
+            held.clear()
+            held[piece.start] = jax.tree.leaves(on(piece))
+        return held[piece.start][index]
+
+    leaves, structure = jax.tree.flatten(on(pieces_of(rows.size)[0]))
+    columns = [
+        Column((rows.size, *leaf.shape[1:]), functools.partial(read, index))
+        for index, leaf in enumerate(leaves)
+    ]
+    return jax.tree.unflatten(structure, columns)
+
+
+_compiled_once = functools.cache(compiled)
+
+
+def reduce_units(function: Callable[..., Tree], merge: Merge, arrays: Tree, *shared: Tree) -> Tree:
+    """`function(arrays, *shared)`, a cheap reduction over rows in `namespace()`, where they lie.
+
+    Unlike a fold, it compiles nothing for host arrays. `merge` joins its results for two pieces.
+    """
+    leaves = jax.tree.leaves(arrays)
+    if is_streamed(leaves):
+        parts = (
+            jax.tree.map(lambda a, p=p: piece_of(a, p), arrays) for p in pieces_of(len(leaves[0]))
+        )
+        return functools.reduce(merge, (function(part, *shared) for part in parts))
+    return fetch((_compiled_once(function) if is_remote(arrays) else function)(arrays, *shared))
+
+
+def overview(rows: Rows, size: int) -> Rows:
+    """Remote rows as at most `size` on the host, evenly spread, with their weights scaled up."""
+    if not (is_remote(rows) or by_unit(rows)):
+        return rows
+    if rows.size <= size:
+        return fetch(rows)
+    # An irrational step follows no period in the order of the rows.
+    offsets = np.arange(size) * (5**0.5 - 1) / 2 % 1
+    columns, weights = take_units(
+        rows, ((np.arange(size) + offsets) * rows.size / size).astype(int)
+    )
+    return Rows(columns, weights * (rows.size / size))
+
+
+def _take_sharded(leaf: Array, index: Array, *, sharding: jax.NamedSharding) -> Array:
+    def own(part: Array, index: Array) -> Array:
+        local = index - jax.lax.axis_index(sharding.spec[0]) * len(part)
+        here = ((local >= 0) & (local < len(part))).reshape(-1, *[1] * (part.ndim - 1))
+        return jax.lax.psum(jnp.where(here, part[local % len(part)], 0), sharding.spec[0])
+
+    whole, leaf = replicated(sharding.mesh).spec, pad(Rows((), leaf), shard_count(sharding)).weights
+    take = jax.shard_map(own, mesh=sharding.mesh, in_specs=(sharding.spec, whole), out_specs=whole)
+    return take(leaf, index).astype(leaf.dtype)
+
+
+_taken = compiled(_take_sharded, static_argnames="sharding")
+
+
+def take_units(rows: Tree, index: Array) -> Tree:
+    """The rows at `index`, in one pass; on the host when eager."""
+    if is_streamed(rows):
+        leaves, structure = jax.tree.flatten(rows)
+        taken = [np.empty((len(index), *leaf.shape[1:]), leaf.dtype) for leaf in leaves]
+        for piece in pieces_of(len(leaves[0])):
+            inside = np.flatnonzero((index >= piece.start) & (index < piece.stop))
+            for target, leaf in zip(taken, leaves, strict=True):
+                target[inside] = piece_of(leaf, piece)[index[inside] - piece.start]
+        return jax.tree.unflatten(structure, taken)
+
+    def take(leaf: Array) -> Array:
+        sharding = by_unit(leaf)
+        return leaf[index] if sharding is None else _taken(leaf, index, sharding=sharding)
+
+    return fetch(jax.tree.map(take, rows))

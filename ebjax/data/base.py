@@ -2,6 +2,7 @@
 
 import functools
 import math
+import numbers
 import operator
 from collections.abc import Iterator
 from typing import Any, ClassVar, Literal, Self
@@ -10,10 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._numerics.arrays import Check, as_array, as_table, raise_first
-from .._numerics.precision import on_host
+from .._numerics.arrays import Check, as_column, as_table, raise_first, rows_from
+from .._numerics.columns import Column, derived, is_mapped, piece_of, pieces_of
+from .._numerics.devices import on_host, to_host, with_automatic_axes
+from .._numerics.lanes import is_repeated
 from .._numerics.pytree import Array, Record
-from .._numerics.staging import float64_scope, is_eager, is_traced
+from .._numerics.staging import float64_scope, is_traced, namespace
 from .._numerics.units import Rows
 
 Missing = Literal["raise", "omit"]
@@ -59,7 +62,7 @@ class Data(Record):
     ) -> None:
         if missing not in ("raise", "omit"):
             raise ValueError(f"missing must be 'raise' or 'omit', not {missing!r}")
-        weights = None if weights is None else as_array("weights", weights)
+        weights = None if weights is None else as_column("weights", weights)
         table, labels = (None, None) if covariates is None else as_table("covariates", covariates)
         self._check_shapes(columns if weights is None else columns | {"weights": weights})
         super().__init__(
@@ -89,6 +92,28 @@ class Data(Record):
 
     def __len__(self) -> int:
         return self.columns[0].shape[0]
+
+    def batches(self, rows: int = 2**20) -> Iterator[Self]:
+        """The data in order, as in-memory data of at most `rows` rows each.
+
+        >>> import ebjax as eb
+        >>> [len(batch) for batch in eb.NormalData([1, 2, 3, 4, 5]).batches(2)]
+        [2, 2, 1]
+        """
+        if not isinstance(rows, numbers.Integral) or rows < 1:
+            raise ValueError(f"rows must be a whole number > 0, not {rows!r}")
+        arrays = self.columns, self.weights, self.covariates
+        streamed = any(isinstance(leaf, Column) for leaf in jax.tree.leaves(arrays))
+        for piece in pieces_of(len(self)) if streamed else [slice(0, len(self))]:
+            held = jax.tree.map(
+                lambda a, p=piece: piece_of(a, p) if streamed and a.ndim else a, arrays
+            )
+            for start in range(0, piece.stop - piece.start, rows):
+                part = slice(start, start + rows)
+                columns, weights, covariates = jax.tree.map(
+                    lambda a, part=part: _in_memory(a[part]) if a.ndim else a, held
+                )
+                yield self._replace(columns=columns, weights=weights, covariates=covariates)
 
     def _shown(self) -> dict[str, Any]:
         optional = {"weights": self.weights, "covariates": self.covariates}
@@ -134,6 +159,10 @@ class Data(Record):
             f"the support of {name} goes outside [{low}, {high}], which {type(self).__name__} needs"
         )
 
+    def _check_support(self, family: Any, low: float = -math.inf, high: float = math.inf) -> None:
+        if low < self._domain[0] or high > self._domain[1]:
+            raise ValueError(f"family: {self._outside_domain(type(family).__name__)}")
+
     def _unsuitable(self, theta: Array, argument: str) -> Check:
         low, high = self._domain
         cause = f"is not a finite value in [{low}, {high}], which {type(self).__name__} needs"
@@ -146,16 +175,14 @@ class Data(Record):
 
     def _rows(self) -> Rows:
         """Full-length columns. A row with a missing weight or covariate is marked as missing."""
-        host = is_eager() and all(isinstance(a, np.ndarray) for a in jax.tree.leaves(self.columns))
-        xp = np if host else jnp
+        xp = namespace()
 
         def full(array: Array) -> Array:
-            array = xp.asarray(array)
-            return array if array.ndim else xp.broadcast_to(array, len(self))
+            return array if np.ndim(array) else xp.broadcast_to(xp.asarray(array), len(self))
 
         weights = full(1.0 if self.weights is None else self.weights)
         if self.covariates is not None:
-            weights = xp.where(xp.isfinite(self.covariates).all(axis=1), weights, xp.nan)
+            weights = derived(_unless_missing, weights.shape, weights, self.covariates)
         return Rows(tuple(map(full, self.columns)), weights)
 
     def _row_checks(self, rows: Rows, *, fitting: bool) -> Iterator[Check]:
@@ -174,26 +201,41 @@ class Data(Record):
         return _any(check.failed for check in self._row_checks(rows, fitting=fitting))
 
     def _raise_for_bad_rows(self, *, fitting: bool) -> None:
-        if self.covariates is not None:
-            covariates = np.asarray(self.covariates)
-            bad = np.isinf(covariates) if self.missing == "omit" else ~np.isfinite(covariates)
-            for column in np.flatnonzero(bad.any(axis=0)) if self.covariate_names else ():
-                name = f"covariates column {self.covariate_names[column]!r}"  # type: ignore[index]
-                raise_first([Check(bad[:, column], name, "is missing or infinite")])
-            raise_first([Check(bad, "covariates", "is missing or infinite")])
-        rows = Rows(self.columns, np.ones(()) if self.weights is None else self.weights)
-        if not all(map(on_host, jax.tree.leaves(rows))):
-            with jax.core.eval_context(), float64_scope():
-                if not _any_invalid(self._model(), rows, fitting=fitting):
+        arrays: Any = (
+            Rows(self.columns, np.ones(()) if self.weights is None else self.weights),
+            self.covariates,
+        )
+        if not all(map(on_host, jax.tree.leaves(arrays))):
+            with jax.core.eval_context(), float64_scope(), jax.set_mesh(None):
+                arrays = jax.tree.map(
+                    lambda a: to_host(a) if on_host(a) else with_automatic_axes(a), arrays
+                )
+                if not _any_invalid(self._model(), *arrays, fitting=fitting):
                     return
-        with np.errstate(invalid="ignore"):
-            rows = jax.tree.map(lambda array: np.asarray(array, np.float64), rows)
-            # Stretches that stay in cache are quicker, and a fault is rare.
-            for start in range(0, max(len(self), 1), _CHECKED_ROWS):
+        with jax.core.eval_context():
+            arrays = jax.tree.map(lambda a: to_host(a) if isinstance(a, jax.Array) else a, arrays)
+        for piece in pieces_of(len(self)):
+            held = jax.tree.map(lambda a, piece=piece: piece_of(a, piece) if a.ndim else a, arrays)
+            # Stretches that stay in cache are quicker.
+            for start in range(0, max(piece.stop - piece.start, 1), _CHECKED_ROWS):
                 part = slice(start, start + _CHECKED_ROWS)
-                stretch = jax.tree.map(lambda a, part=part: a[part] if a.ndim else a, rows)
-                if any(check.failed.any() for check in self._row_checks(stretch, fitting=fitting)):
+                rows, covariates = jax.tree.map(
+                    lambda a, part=part: np.asarray(a[part] if a.ndim else a, np.float64), held
+                )
+                with np.errstate(invalid="ignore"), rows_from(piece.start + start):
+                    raise_first(self._covariate_checks(covariates))
                     raise_first(self._row_checks(rows, fitting=fitting))
+
+    def _covariate_checks(self, covariates: Array | None) -> Iterator[Check]:
+        if covariates is None:
+            return
+        bad = (
+            abs(covariates) == math.inf if self.missing == "omit" else ~(abs(covariates) < math.inf)
+        )
+        for index, name in enumerate(self.covariate_names or ()):
+            yield Check(bad[:, index], f"covariates column {name!r}", "is missing or infinite")
+        if not self.covariate_names:
+            yield Check(bad, "covariates", "is missing or infinite")
 
     def _screened(self, block: Rows) -> Rows:
         """The block with missing and uninformative rows made weightless and harmless.
@@ -253,9 +295,20 @@ def count_checks(counts: Array, name: str) -> Iterator[Check]:
     yield Check((counts != counts.round()) & (counts == counts), name, "is not a whole number")
 
 
+def _unless_missing(weights: Array, covariates: Array) -> Array:
+    xp = jnp if isinstance(covariates, jax.Array) or isinstance(weights, jax.Array) else np
+    if xp is jnp and is_repeated(weights):
+        weights = weights[0]
+    return xp.where(xp.isfinite(covariates).all(axis=1), weights, xp.nan)
+
+
 def _is_nan(column: Array) -> Array:
     nan = column != column
     return nan.any(axis=tuple(range(1, nan.ndim))) if nan.ndim > 1 else nan
+
+
+def _in_memory(array: Array) -> Array:
+    return np.array(array, np.float64) if is_mapped(array) else array
 
 
 def _any(masks: Any) -> Array:
@@ -263,6 +316,7 @@ def _any(masks: Any) -> Array:
 
 
 @functools.partial(jax.jit, static_argnames="fitting")
-def _any_invalid(model: Data, rows: Rows, *, fitting: bool) -> Array:
+def _any_invalid(model: Data, rows: Rows, covariates: Array | None, *, fitting: bool) -> Array:
     rows = jax.tree.map(lambda array: array.astype(jnp.float64), rows)
-    return model._invalid(rows, fitting=fitting).any()
+    checks = *model._covariate_checks(covariates), *model._row_checks(rows, fitting=fitting)
+    return _any(jnp.any(check.failed) for check in checks)

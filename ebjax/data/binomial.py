@@ -5,7 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from .._numerics.arrays import Check, as_array
+from .._numerics.arrays import Check, as_column
 from .._numerics.pytree import Array
 from .._numerics.special import (
     angle,
@@ -40,8 +40,8 @@ class BinomialData(ScaledData):
         missing: Missing = "raise",
     ) -> None:
         columns = {
-            "successes": as_array("successes", successes),
-            "trials": as_array("trials", trials, boolean=False),
+            "successes": as_column("successes", successes),
+            "trials": as_column("trials", trials, boolean=False),
         }
         super().__init__(columns, weights, covariates, missing)
 
@@ -78,6 +78,10 @@ class BinomialData(ScaledData):
 
     def _to_scale(self, theta: Array) -> Array:
         return 2 * angle(root(theta), root(namespace().maximum(1 - theta, 0.0)))
+
+    def _unshrunk(self, z: Array, *row: Array) -> tuple[Array, Array]:
+        """Anscombe's estimate, which covers at small counts."""
+        return self._locate(row[0] + 3 / 8, row[1] + 3 / 4)[0], self._locate(*row)[1]
 
     def _slope(self, theta: Array) -> Array:
         return root(namespace().maximum(theta * (1 - theta), 0.0))

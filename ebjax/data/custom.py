@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._numerics.arrays import as_array
+from .._numerics.arrays import as_column
 from .._numerics.closure import Closure
 from .._numerics.pytree import Array
 from .base import Data, Missing
@@ -34,7 +34,7 @@ class CustomData(Data):
     ) -> None:
         if not columns:
             raise ValueError("columns: CustomData needs at least one column of observations")
-        arrays = {f"columns[{i}]": as_array(f"columns[{i}]", c) for i, c in enumerate(columns)}
+        arrays = {f"columns[{i}]": as_column(f"columns[{i}]", c) for i, c in enumerate(columns)}
         row = [
             jax.ShapeDtypeStruct(array.shape[1:], _row_type(given))
             for given, array in zip(columns, arrays.values(), strict=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from .._numerics.arrays import Check, as_array
+from .._numerics.arrays import Check, as_column
 from .._numerics.pytree import Array
 from .._numerics.special import LOG_2PI, log
 from .base import LEAVE_OUT, Missing, ScaledData
@@ -31,7 +31,7 @@ class NormalData(ScaledData):
         covariates: Any = None,
         missing: Missing = "raise",
     ) -> None:
-        columns = {"x": as_array("x", x), "se": as_array("se", se, boolean=False)}
+        columns = {"x": as_column("x", x), "se": as_column("se", se, boolean=False)}
         super().__init__(columns, weights, covariates, missing)
 
     def _checks(self, *row: Array) -> Iterator[Check]:

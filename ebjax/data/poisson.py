@@ -6,7 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from .._numerics.arrays import Check, as_array
+from .._numerics.arrays import Check, as_column
 from .._numerics.pytree import Array
 from .._numerics.special import (
     floored_log,
@@ -38,8 +38,8 @@ class PoissonData(ScaledData):
         missing: Missing = "raise",
     ) -> None:
         columns = {
-            "counts": as_array("counts", counts),
-            "exposure": as_array("exposure", exposure, boolean=False),
+            "counts": as_column("counts", counts),
+            "exposure": as_column("exposure", exposure, boolean=False),
         }
         super().__init__(columns, weights, covariates, missing)
 
@@ -70,6 +70,10 @@ class PoissonData(ScaledData):
 
     def _to_scale(self, theta: Array) -> Array:
         return 2 * root(theta)
+
+    def _unshrunk(self, z: Array, *row: Array) -> tuple[Array, Array]:
+        """Anscombe's, which covers at small counts."""
+        return self._locate(row[0] + 3 / 8, row[1])
 
     def _slope(self, theta: Array) -> Array:
         return root(theta)

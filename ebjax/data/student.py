@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._numerics.arrays import Check, as_array
+from .._numerics.arrays import Check, as_column
 from .._numerics.pytree import Array
 from .._numerics.special import log1p, polynomial
 from .base import Missing, ScaledData
@@ -42,9 +42,9 @@ class StudentData(ScaledData):
         if df is None:
             raise ValueError("df is required: the degrees of freedom, a number or of shape (N,)")
         columns = {
-            "x": as_array("x", x),
-            "se": as_array("se", se, boolean=False),
-            "df": as_array("df", df, boolean=False),
+            "x": as_column("x", x),
+            "se": as_column("se", se, boolean=False),
+            "df": as_column("df", df, boolean=False),
         }
         super().__init__(columns, weights, covariates, missing)
 

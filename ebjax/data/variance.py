@@ -7,9 +7,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._numerics.arrays import Check, as_array
+from .._numerics.arrays import Check, as_column
 from .._numerics.pytree import Array
-from .._numerics.special import floored_log, log, log1p, log_likelihood_ratio, log_poisson_peak, root
+from .._numerics.special import (
+    floored_log,
+    log,
+    log1p,
+    log_likelihood_ratio,
+    log_poisson_peak,
+    root,
+)
 from .._numerics.staging import namespace
 from .base import LEAVE_OUT, Missing, ScaledData
 
@@ -34,7 +41,7 @@ class VarianceData(ScaledData):
         covariates: Any = None,
         missing: Missing = "raise",
     ) -> None:
-        columns = {"s2": as_array("s2", s2), "df": as_array("df", df, boolean=False)}
+        columns = {"s2": as_column("s2", s2), "df": as_column("df", df, boolean=False)}
         super().__init__(columns, weights, covariates, missing)
 
     def _checks(self, *row: Array) -> Iterator[Check]:
@@ -83,7 +90,9 @@ class VarianceData(ScaledData):
         # Wilson and Hilferty's quantiles of χ²/df, and the power law of its lower tail.
         (s2, df), z = row, jnp.maximum(z, 1e-3)
         half, c = df / 2, 2 / (9 * df)
-        low, high = (3 * log(jnp.maximum(1 - c + side * z * jnp.sqrt(c), 1e-100)) for side in (-1, 1))
+        low, high = (
+            3 * log(jnp.maximum(1 - c + side * z * jnp.sqrt(c), 1e-100)) for side in (-1, 1)
+        )
         tail = log(jax.lax.erfc(z / math.sqrt(2)) / 2)
         low = jnp.maximum(low, (tail + jax.lax.lgamma(half + 1)) / half - log(half))
         return log(s2) - (low + high) / 2, (high - low) / (2 * z)

@@ -12,7 +12,7 @@ from .._numerics.staging import fetch
 from .._numerics.units import Rows, map_units
 from ..data.base import Data, ScaledData
 from ..data.peak import likelihood_peak
-from ..families.pilot import usable_weights
+from ..families.pilot import thinned_units, usable_weights
 from ..families.survey import locate, survey
 from ..solvers import compression
 from .averaging import Sample, averaged_prior
@@ -40,10 +40,7 @@ def _stand_ins(data: Data) -> Rows:
                 return cells
         if cells.size:  # Cells are thinned in order of position, which adds less noise.
             rows, worth = cells, 16
-    rows = rows._replace(weights=usable_weights(model, rows))
-    if rows.size <= _MOST_ROWS:
-        return fetch(rows)
-    columns, weights = compression.thinned(rows, _MOST_ROWS)
+    columns, weights = thinned_units(rows._replace(weights=usable_weights(model, rows)), _MOST_ROWS)
     return Rows(columns, weights * min(1.0, worth * _MOST_ROWS / seen.units))
 
 
@@ -107,6 +104,8 @@ def cautious_prior(data: Data, thresholds: Array, support: Array, *, spiked: boo
 
 def _chances(shared: Tree, block: Rows) -> Tree:
     model, prior, events, with_marginal = shared
+    # Frequencies do not enter a posterior, but a missing one marks an omitted row.
+    block = block._replace(weights=1.0 * ~jnp.isnan(block.weights))
     matrix, shift = _likelihoods((model, prior.atoms), block)
     density = matrix @ prior.masses
     chances = [jnp.minimum(matrix @ (prior.masses * event) / density, 1.0) for event in events]
@@ -125,7 +124,6 @@ def chances(
     prior: Cautious, data: Data, events: list[Array], *, marginal: bool = False
 ) -> tuple[list[Array], Array]:
     """Each unit's posterior probability of each mask of atoms; and perhaps its log marginal."""
-    columns, weights = data._rows()
-    rows = Rows(columns, weights * 0 + 1 if data.weights is not None else weights)
+    rows = data._rows()
     shared = data._model(), prior, [1.0 * e for e in events], () if marginal else None
     return fetch(map_units(_chances, shared, rows, len(prior.atoms), plain=True))

@@ -39,16 +39,22 @@ class Evidence(NamedTuple):
     units: Array
     noise: Array
     parameters: Array
+    roughness: Array  # how far the posterior variance errs low, where it matters most
 
 
-def evidence_of(fit: Any, size: int) -> Evidence:
-    """Parameters with one value for each of `size` units were given, and do not count."""
-    count = sum(np.size(a) for a in jax.tree.leaves(fit.parameters) if np.shape(a) != (size,))
+def evidence_of(fit: Any) -> Evidence:
+    # Parameters that vary by unit were given, and do not count.
+    given = (fit.prior._units(),)
+    count = sum(np.size(a) for a in jax.tree.leaves(fit.parameters) if np.shape(a) != given)
     cores: list[Any] = []
     fit.prior._with_core(cores.append)
-    if cores and np.shape(getattr(cores[0], "weights", ()))[-1:] > (2,):
-        count += _WEIGHTS_COUNT_AS
-    return Evidence(fit.units, fit.noise, float(max(count, 2)))
+    rough = bool(cores) and np.shape(getattr(cores[0], "weights", ()))[-1:] > (2,)
+    return Evidence(
+        fit.units,
+        fit.noise,
+        float(max(count + _WEIGHTS_COUNT_AS * rough, 2)),
+        0.5 if rough else 0.15,
+    )
 
 
 def _widened(
@@ -57,6 +63,7 @@ def _widened(
     estimate: Array,
     precision: Array,
     noise: Array,
+    roughness: Array,
     doubt: Array,
     floor: float,
 ) -> tuple[Array, Array]:
@@ -64,8 +71,7 @@ def _widened(
     kept = jnp.where(sd * precision < 1, (sd * precision) ** 2, 1.0)
     doubt += floor * (1 - kept)
     odds = doubt * (noise * precision) ** 2
-    # The last term allows for a prior that is too rough, whose posterior sd errs low.
-    added = noise * root(doubt / (1 + odds) * (1 - kept + kept / (2 + 2 * odds)))
+    added = noise * root(doubt / (1 + odds) * (1 - kept + roughness * kept / (1 + odds)))
     return mean + odds / (1 + odds) * (estimate - mean), jnp.hypot(sd, added)
 
 
@@ -108,7 +114,14 @@ def _approximate(
     doubt = _BY_ROOT * root(scarcity) + _BY_PARAMETER * fit.parameters * scarcity
     precision = usable / jnp.where(usable, width, 1.0)
     centre, sd = _widened(
-        centre, sd, jnp.where(usable, estimate, centre), precision, noise, doubt, floor
+        centre,
+        sd,
+        jnp.where(usable, estimate, centre),
+        precision,
+        noise,
+        fit.roughness,
+        doubt,
+        floor,
     )
     sd = jnp.where(exact, 0.0, jnp.where(known | usable, sd, jnp.inf))
     return _Normal(jnp.where(exact, estimate, centre), sd, ends)

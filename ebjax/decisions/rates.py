@@ -154,7 +154,7 @@ def _learned(
     varies = isinstance(prior, Conditional) or prior._units() is not None
     if not (varies or (favours_null and question.spiked)):
         return cautious, None
-    weights = usable_weights(source._model(), source._rows())
+    weights = fetch(usable_weights(source._model(), source._rows()))
     if varies:
         logs = _candidates(prior, evidence, cautious, source, question)[1]
         return cautious, _stacked(logs, weights, evidence.parameters)
@@ -189,5 +189,5 @@ def error_rates(fit: Any, data: Data, thresholds: dict[str, Any], basis: Basis) 
         raise ValueError(f"fit has no prior: {Status(int(fit.status)).message}")
     if not len(data):
         return Rates(np.zeros(0), np.zeros(0) if question.spiked else None)
-    inputs = fit.prior, evidence_of(fit, len(basis.data)), data, basis.data
+    inputs = fit.prior, evidence_of(fit), data, basis.data
     return in_float64(_rates, *inputs, like=(), question=question, basis=basis)

@@ -29,7 +29,9 @@ class Group(NamedTuple):
 
     def total(self, values: Array) -> Array:
         """The weighted sum. A component without weight may have an infinite value."""
-        weights = self.weights.reshape(self.weights.shape + (1,) * (values.ndim - self.weights.ndim))
+        weights = self.weights.reshape(
+            self.weights.shape + (1,) * (values.ndim - self.weights.ndim)
+        )
         terms = weights * jnp.where((weights == 0) & ~jnp.isfinite(values), 0.0, values)
         return jnp.tensordot(jnp.ones(len(weights)), terms, 1) if self.weights.ndim else terms
 
@@ -55,7 +57,9 @@ class Blend(Law):
         first = jnp.ravel(parts[0][1])[0]
         origin = jnp.where(jnp.isfinite(first), first, 0.0)
         shift = sum(group.total(mean - origin) for group, mean, _ in parts)
-        variance = sum(group.total(own + (mean - origin - shift) ** 2) for group, mean, own in parts)
+        variance = sum(
+            group.total(own + (mean - origin - shift) ** 2) for group, mean, own in parts
+        )
         return origin + shift, jnp.where(jnp.isinf(shift), jnp.inf, variance)
 
     def _tails(self, t: Array) -> tuple[Array, Array]:
@@ -85,8 +89,9 @@ class Blend(Law):
         draws, start = jnp.zeros(n), 0
         for group in self.groups:
 
-            def draw(key: Array, index: Array, components: Component = group.components) -> Array:
-                one = jax.tree.map(lambda a: a[index] if jnp.ndim(a) else a, components)
+            def draw(key: Array, index: Array, group: Group = group) -> Array:
+                one, stacked = group.components, group.weights.ndim
+                one = jax.tree.map(lambda a: a[index] if stacked and jnp.ndim(a) else a, one)
                 return one._sample(key, 1)[0]
 
             index = jnp.clip(chosen - start, 0, group.weights.size - 1)

@@ -25,7 +25,7 @@ from ..solvers.base import Solver
 from ..solvers.objective import Objective
 from ..solvers.search import Starts, train
 from .base import Estimate, Family
-from .linear import covariate_means
+from .linear import Spread
 from .pilot import usable_weights
 from .smooth import Marginal, Plan, Reading, SmoothFamily
 from .survey import Survey
@@ -170,7 +170,7 @@ class _Traced(SmoothFamily):
     def _plan(self, data: Data, rows: Rows, seen: Survey, init: Tree, solver: Solver) -> Plan:
         frame = None
         if data.covariates is not None:
-            centre = covariate_means(fetch(data.covariates), usable_weights(data._model(), rows))[0]
+            centre = Spread.of(data.covariates, usable_weights(data._model(), rows)).centre
             frame = Conditional._unchecked(
                 None, centre, data.covariate_names, tuple(range(len(centre)))
             )

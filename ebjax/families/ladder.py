@@ -6,14 +6,15 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .._numerics.pytree import Array, Tree
 from .._numerics.special import exp
 from .._numerics.staging import is_eager, namespace
-from .._numerics.units import Rows, fold_units
+from .._numerics.units import Rows, fold_units, reduce_units
 from ..data.base import Data, ScaledData
 from ..dist import Mixture, Normal, Uniform
-from .pilot import pilot
+from .pilot import Pooled, located
 from .weights import ComponentLikelihood, ModelLayout
 
 MAX_RUNGS = 255
@@ -29,14 +30,33 @@ class Extent(NamedTuple):
 
     @classmethod
     def of(cls, model: Data, rows: Rows, centre: Array) -> "Extent":
-        xp, units = namespace(), pilot(model, rows, model._domain)
-        distance = units.estimates - centre
-        size = xp.abs(distance)
-        excess = xp.sqrt(xp.maximum(size - units.errors, 0.0)) * xp.sqrt(size + units.errors)
-        signed = xp.sign(distance) * (excess + 1e-9 * size * (units.shares > 0))
-        chosen = xp.stack([signed.argmin(), signed.argmax()])
-        errors = xp.minimum(units.errors[chosen], 1e100 * units.finest)
-        return cls(units.finest, units.estimates[chosen], errors)
+        xp, units, slope = namespace(), located(model, rows, model._domain), 1.0
+        if isinstance(model, ScaledData) and model._domain[0] > -math.inf:
+            pooled = Pooled.of(units)
+            slope = model._slope(pooled.estimates / pooled.precision)
+            slope = xp.where(slope > 0, slope, 1.0)
+        finest, _, estimates, errors = reduce_units(_boldest, _bolder, units, centre, slope)
+        return cls(finest, estimates, xp.minimum(errors, 1e100 * finest))
+
+
+def _boldest(units: Tree, centre: Array, slope: Array) -> Tree:
+    xp, (estimates, errors, weights) = namespace(), units
+    errors, distance = errors * xp.where(weights > 0, slope, 1.0), estimates - centre
+    size = xp.abs(distance)
+    excess = xp.sqrt(xp.maximum(size - errors, 0.0)) * xp.sqrt(size + errors)
+    signed = xp.sign(distance) * (excess + 1e-9 * size * (weights > 0))
+    signed = signed if is_eager() else jax.lax.stop_gradient(signed)
+    # Masks, since an index into sharded rows would gather them.
+    masks = [xp.arange(len(signed)) == end for end in (signed.argmin(), signed.argmax())]
+    picked = (
+        xp.stack([xp.where(m, a, 0.0).sum() for m in masks]) for a in (signed, estimates, errors)
+    )
+    return errors.min(), *picked
+
+
+def _bolder(a: Tree, b: Tree) -> Tree:
+    second = np.array([-1, 1]) * (b[1] - a[1]) > 0
+    return min(a[0], b[0]), *np.where(second, b[1:], a[1:])
 
 
 class Ladder(ModelLayout):

@@ -2,12 +2,15 @@
 
 import numbers
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from .._numerics.pytree import Array, Record
+from .._numerics.pytree import Array, Record, Tree
 from .._numerics.staging import is_eager, namespace
+from .._numerics.units import reduce_units
 from ..data.base import Data
 
 # The least share of a column's variance that the columns before it must leave unexplained.
@@ -71,25 +74,55 @@ class Design(Record):
         return xp.concatenate([xp.ones((len(covariates), 1)), whitened], axis=1)
 
 
-def covariate_means(covariates: Array, weights: Array) -> tuple[Array, Array]:
-    """The weighted means, and each row's distance from them; 0 for rows without weight."""
-    xp, counted = namespace(), weights[:, None] > 0
-    # Measured from one of its values, a constant column is exactly 0.
-    origin = covariates[weights.argmax()]
-    offsets = xp.where(counted, covariates - origin, 0.0)
-    shift = weights @ offsets / weights.sum()
-    return origin + shift, xp.where(counted, offsets - shift, 0.0)
+class Spread(NamedTuple):
+    """Of the fitted units' covariates."""
+
+    centre: Array
+    size: Array  # the largest distance from it
+
+    @classmethod
+    def of(cls, covariates: Array, weights: Array) -> "Spread":
+        xp = namespace()
+        weight, total, low, high = reduce_units(_ranges, _both_ranges, (covariates, weights))
+        # So a constant column's centre is exactly its value.
+        centre = xp.clip(total / weight, low, high)
+        return cls(centre, xp.maximum(high - centre, centre - low))
+
+
+def _ranges(rows: Tree) -> Tree:
+    xp, (covariates, weights) = namespace(), rows
+    zeroed, low, high = (
+        xp.where(weights[:, None] > 0, covariates, a) for a in (0, xp.inf, -xp.inf)
+    )
+    return weights.sum(), weights @ zeroed, low.min(axis=0), high.max(axis=0)
+
+
+def _both_ranges(a: Tree, b: Tree) -> Tree:
+    return a[0] + b[0], a[1] + b[1], np.minimum(a[2], b[2]), np.maximum(a[3], b[3])
+
+
+def _moments(rows: Tree, columns: Array, centre: Array, size: Array) -> Tree:
+    xp, (covariates, weights) = namespace(), rows
+    scaled = xp.where(weights[:, None] > 0, covariates[:, columns] - centre, 0.0) / size
+    return weights.sum(), weights @ scaled, (scaled.T * weights) @ scaled
 
 
 def design(
-    data: Data, columns: tuple[int, ...], centre: Array, offsets: Array, weights: Array
+    data: Data, columns: tuple[int, ...], spread: Spread, weights: Array
 ) -> tuple[Design, Array]:
     """The design, and whether it has full rank. When eager, a column that adds nothing raises."""
     xp, names = namespace(), tuple(column_names(data)[index] for index in columns)
-    offsets = offsets[:, list(columns)]
-    size = xp.abs(offsets).max(axis=0)
-    scaled = offsets / xp.where(size > 0, size, 1.0)
-    gram = (scaled.T * weights) @ scaled / weights.sum()
+    chosen = xp.asarray(columns)
+    centre, size = spread.centre[chosen], spread.size[chosen]
+    weight, first, second = reduce_units(
+        _moments,
+        partial(jax.tree.map, np.add),
+        (data.covariates, weights),
+        chosen,
+        centre,
+        xp.where(size > 0, size, 1.0),
+    )
+    gram = second / weight - xp.outer(first, first) / weight**2
     # Gram–Schmidt in the columns' order, so that blame falls on the first redundant one.
     count, basis, novelty = len(columns), xp.zeros((len(columns), 0)), []
     for index in range(count):
@@ -99,7 +132,7 @@ def design(
         left = own @ gram @ own
         novelty.append(left / gram[index, index])
         basis = xp.concatenate([basis, own[:, None] / xp.sqrt(left)], axis=1)
-    constant = size <= 1e-14 * xp.abs(centre[xp.asarray(columns)])
+    constant = size <= 1e-14 * xp.abs(centre)
     redundant = constant | ~(xp.stack(novelty) > _LEAST_NOVELTY)
     if is_eager() and redundant.any():
         index = int(np.argmax(redundant))
@@ -109,5 +142,5 @@ def design(
             f"covariates: column {label} {cause} among the fitted units; drop it, "
             "since Linear() adds its own intercept"
         )
-    found = Design._unchecked(names, columns, centre[xp.asarray(columns)], basis / size[:, None])
+    found = Design._unchecked(names, columns, centre, basis / size[:, None])
     return found, redundant

@@ -1,14 +1,18 @@
 """Any family of priors, moved and stretched by each unit's covariates."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
-from .._numerics.arrays import passes
+from .._numerics.arrays import Check, raise_first
 from .._numerics.precision import in_float64
 from .._numerics.pytree import Array, Tree
-from .._numerics.staging import fetch, is_traced, namespace
+from .._numerics.staging import fetch, is_eager, is_traced, namespace
+from .._numerics.units import Rows, map_lazily, reduce_units
 from ..data import Data, NormalData, PoissonData, StudentData, VarianceData
 from ..dist import Conditional, Distribution, Shifted
 from ..dist.conditional import Coefficients, Rule
@@ -18,7 +22,6 @@ from .linear import Linear
 from .links import Location, Positive
 from .normal import Normal
 from .parametric import check_lengths, checked_parameter
-from .pilot import usable_weights
 from .smooth import SmoothFamily
 from .survey import survey
 
@@ -78,7 +81,9 @@ class LocationScale(Family):
         if isinstance(init, Conditional) and isinstance(init.rule, _Shifting):
             init = init.rule
         init = init.base if isinstance(init, Shifted | _Shifting) else init
-        base, parameters, total, report, base_errors = self.base._estimate(standard, init, tol, solver)
+        base, parameters, total, report, base_errors = self.base._estimate(
+            standard, init, tol, solver
+        )
         if isinstance(base, Conditional) or base._units() is not None:
             raise ValueError("base must give one prior for all units, without Linear() or arrays")
         rule = rule._replace(base=base)
@@ -117,31 +122,60 @@ def _standardised(
     rule: _Shifting, frame: Conditional | None, data: Data, *, estimated: bool
 ) -> Tree:
     """The rule as used, the data about u, what that takes from the log-likelihood, and the noise."""
-    xp, (rule, frame, data) = namespace(), fetch((rule, frame, data))
-    weights = usable_weights(data._model(), data._rows())
-    noise = survey(data, jax.lax.stop_gradient(data._rows()), constants=False).noise
+    xp, (rule, frame), model, rows = namespace(), fetch((rule, frame)), data._model(), data._rows()
+    seen = survey(data, rows if is_eager() else jax.lax.stop_gradient(rows), constants=False)
     if estimated:  # A normal prior may collapse where the base would not, and any unit serves then.
-        unit = xp.where(weights > 0, data.columns[1], xp.inf).min() if rule.loc is not None else 1.0
-        rule = rule._replace(scale=xp.where(rule.scale == 0, unit, rule.scale))
-    moved: Any = (
-        rule._at(None) if frame is None else frame._replace(rule=rule)._given(data.covariates)
+        rule = rule._replace(
+            scale=xp.where(
+                rule.scale == 0, seen.finest if rule.loc is not None else 1.0, rule.scale
+            )
+        )
+    given = {name: getattr(rule, name) for name in ("loc", "scale")}
+    varying = {n: v for n, v in given.items() if not isinstance(v, Coefficients | None) and v.ndim}
+    shared = model, rule._replace(**dict.fromkeys(varying)), frame
+    every = Rows(
+        (rows, None if frame is None else data.covariates, varying), xp.broadcast_to(1.0, len(data))
     )
-    loc, scale = xp.zeros(()) if moved.loc is None else moved.loc, moved.scale
-    scale = xp.where(
-        passes([Location.check("loc", loc), Positive.check("scale", scale)], "row"), scale, xp.nan
+    columns, changes, loc, scale = map_lazily(_standard_rows, shared, every)
+    change, invalid = reduce_units(_totals, partial(jax.tree.map, np.add), (changes, loc, scale))
+    if is_eager() and invalid:
+        raise_first(_checks(*fetch((loc, scale))))
+    return rule, data._replace(columns=(*columns, *data.columns[2:])), change, seen.noise
+
+
+def _checks(loc: Array, scale: Array) -> list[Check]:
+    return [Location.check("loc", loc), Positive.check("scale", scale)]
+
+
+def _totals(columns: Tree) -> Tree:
+    return columns[0].sum(), sum(check.failed.sum() for check in _checks(*columns[1:]))
+
+
+def _standard_rows(shared: Tree, block: Rows) -> Tree:
+    (model, rule, frame), (rows, covariates, varying) = shared, block.columns
+    rule = rule._replace(**varying)
+    moved: Any = rule._at(None) if frame is None else frame._replace(rule=rule)._given(covariates)
+    loc, given = (
+        jnp.broadcast_to(0.0 if a is None else a, block.size) for a in (moved.loc, moved.scale)
     )
-    first, second, *others = data.columns
-    if isinstance(data, PoissonData):
-        return rule, data._replace(columns=(first, second * scale)), xp.zeros(()), noise
+    checks = _checks(loc, given)
+    scale = jnp.where(
+        (checks[0].failed | checks[1].failed) & (block.weights > 0),
+        jnp.nan,
+        jnp.where(block.weights > 0, given, 1.0),
+    )
+    first, second = rows.columns[:2]
+    if isinstance(model, PoissonData):
+        return (first, second * scale), 0 * scale, loc, given
 
     def divided(column: Array) -> Array:
         """Missing and infinite values pass by, so that they do not reach the derivative."""
-        finite = xp.isfinite(column)
-        return xp.where(finite, xp.where(finite, column, 0.0) / scale, column)
+        finite = jnp.isfinite(column)
+        return jnp.where(finite, jnp.where(finite, column, 0.0) / scale, column)
 
-    second = second if isinstance(data, VarianceData) else divided(second)
-    change = -(weights * xp.log(scale)).sum()
-    return rule, data._replace(columns=(divided(first - loc), second, *others)), change, noise
+    second = second if isinstance(model, VarianceData) else divided(second)
+    changes = -model._screened(rows).weights * jnp.log(scale)
+    return (divided(first - loc), second), changes, loc, given
 
 
 def _combined(first: Report, second: Report) -> Report:

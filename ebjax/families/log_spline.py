@@ -6,6 +6,7 @@ from typing import Any
 
 from .._numerics.arrays import Check, as_number, raise_first
 from .._numerics.pytree import Array, Tree
+from .._numerics.special import root
 from .._numerics.staging import is_traced, namespace
 from .._numerics.units import Rows
 from ..data.base import Data
@@ -128,9 +129,7 @@ class _Penalised(Marginal):
     penalty: Array
 
     def alpha(self, coordinates: Array) -> Array:
-        xp, square = namespace(), coordinates @ coordinates
-        length = xp.where(square > 0, xp.sqrt(xp.where(square > 0, square, 1.0)), 0.0)
-        return coordinates * length * len(self.grid) ** 0.5
+        return coordinates * root(coordinates @ coordinates) * len(self.grid) ** 0.5
 
     def coordinates(self, alpha: Array) -> Array:
         return alpha * (alpha @ alpha * len(self.grid) + 1e-300) ** -0.25

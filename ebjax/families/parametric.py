@@ -7,7 +7,7 @@ import jax
 
 from .._numerics.arrays import Check, as_array, raise_first
 from .._numerics.pytree import Array, Record, Tree
-from .._numerics.staging import fetch, is_traced, namespace
+from .._numerics.staging import is_traced, namespace
 from .._numerics.units import Rows
 from ..data.base import Data
 from ..data.normal import NormalData
@@ -21,7 +21,7 @@ from ..solvers.search import Starts
 from ..solvers.status import Status
 from .base import Flags
 from .information import ExpectedNormal
-from .linear import Linear, covariate_means, design
+from .linear import Linear, Spread, design
 from .links import Link
 from .pilot import Pilot, pilot, stand_ins, subsample, usable_weights
 from .regression import LinearRule, RegressionTerms
@@ -114,9 +114,7 @@ class Parametric(SmoothFamily):
         return init
 
     def _model_checks(self, model: Data) -> list[Check]:
-        low, high = self._support()
-        if low < model._domain[0] or high > model._domain[1]:
-            raise ValueError(f"family: {model._outside_domain(type(self).__name__)}")
+        model._check_support(self, *self._support())
         return []
 
     def _terms(self, model: Data, context: Tree) -> ParametricTerms:
@@ -166,12 +164,12 @@ class Parametric(SmoothFamily):
             limit = DENSE_COORDINATES if getattr(self, "reml", False) else _MAX_COEFFICIENTS
             if (size := sum(map(len, columns.values())) + len(self._free())) > limit:
                 raise ValueError(f"covariates: {size} coefficients are past the limit of {limit}")
-            centre, offsets = covariate_means(fetch(data.covariates), weights)
+            spread = Spread.of(data.covariates, weights)
             for name, chosen in columns.items():
-                designs[name], redundant = design(data, chosen, centre, offsets, weights)
+                designs[name], redundant = design(data, chosen, spread, weights)
                 checks.append(Check(redundant, "covariates", "is redundant"))
             used = tuple(sorted({index for chosen in columns.values() for index in chosen}))
-            frame = Conditional._unchecked(None, centre, data.covariate_names, used)
+            frame = Conditional._unchecked(None, spread.centre, data.covariate_names, used)
         rows = self._rows(data, rows)
         sample = subsample(
             rows._replace(weights=weights), cheap=has_closed_form(model, self._component)

@@ -4,10 +4,12 @@ import math
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from .._numerics.pytree import Array, Tree
 from .._numerics.staging import branch, fetch, is_eager, namespace
-from .._numerics.units import Rows, map_units, pad
+from .._numerics.units import Rows, map_lazily, overview, pad, reduce_units
 from ..data.base import Data, ScaledData
 from ..data.normal import NormalData
 from ..data.peak import likelihood_peak
@@ -16,6 +18,7 @@ from .survey import Survey, locate
 
 RUNGS = 24
 _SIZES = 256, 1024, 4096
+_OVERVIEW_ROWS = 2**15
 # A few parameters need far less detail than the weights of a grid do.
 _COARSENESS = 3.0
 
@@ -81,8 +84,8 @@ def _screened_weights(model: Data, block: Rows) -> Array:
 
 
 def usable_weights(model: Data, rows: Rows) -> Array:
-    """The rows' weights, with 0 for those that a fit leaves out."""
-    return fetch(map_units(_screened_weights, model, rows, 1, plain=True))
+    """The rows' weights, with 0 for those that a fit leaves out. They lie where the rows do."""
+    return map_lazily(_screened_weights, model, rows)
 
 
 def _padded(rows: Rows) -> Rows:
@@ -91,10 +94,22 @@ def _padded(rows: Rows) -> Rows:
     return pad(rows, next(size for size in _SIZES if size >= rows.size))
 
 
+def _sample_limit(cheap: bool) -> int:
+    return _SIZES[-1 if cheap else 0]
+
+
+def thinned_units(rows: Rows, size: int) -> Rows:
+    """At most `size` of the rows, whose weights are `usable_weights`."""
+    some = overview(rows, _OVERVIEW_ROWS)
+    if is_eager() and some is not rows and not some.weights.any():  # Nearly every row is left out.
+        some = fetch(rows)
+    return fetch(some) if some.size <= size else compression.thinned(some, size)
+
+
 def subsample(rows: Rows, *, cheap: bool = True) -> Rows:
     """Few enough rows to search on. Fewer still unless the likelihood is `cheap`."""
-    largest = _SIZES[-1 if cheap else 0]
-    return _padded(fetch(rows) if rows.size <= largest else compression.thinned(rows, largest))
+    limit = _sample_limit(cheap)
+    return _padded(fetch(rows) if rows.size <= limit else thinned_units(rows, limit))
 
 
 class StandIns(NamedTuple):
@@ -108,7 +123,7 @@ def stand_ins(model: Data, rows: Rows, seen: Survey, *, cheap: bool = True) -> S
     def sampled() -> Rows:
         return subsample(rows._replace(weights=usable_weights(model, rows)), cheap=cheap)
 
-    if rows.size <= _SIZES[-1 if cheap else 0]:
+    if rows.size <= _sample_limit(cheap):
         return StandIns(subsample(rows))
     if not isinstance(model, ScaledData):
         return StandIns(sampled())
@@ -118,8 +133,9 @@ def stand_ins(model: Data, rows: Rows, seen: Survey, *, cheap: bool = True) -> S
         rows, locate, model, seen.frame, rows, coarseness, compression.LARGE_SLOTS
     )
     filled = (cells.weights > 0).any()
-    largest = _SIZES[-1 if cheap else 0]
-    sample = branch(filled, lambda: _padded(compression.thinned(cells, largest)), sampled)
+    sample = branch(
+        filled, lambda: _padded(compression.thinned(cells, _sample_limit(cheap))), sampled
+    )
     useful = is_eager() and filled and cells.size < rows.size / 8
     return StandIns(sample, _padded(cells) if useful else None)
 
@@ -129,25 +145,63 @@ def _located(shared: Tree, block: Rows) -> tuple[Array, Array, Array]:
     columns, weights = model._screened(block)
     if isinstance(model, ScaledData):
         position, width = model._locate(*columns)
-        return model._from_scale(position), width, weights
-    return *jax.vmap(lambda *row: likelihood_peak(model, support, *row))(*columns), weights
+        estimates, errors = model._from_scale(position), width
+    else:
+        estimates, errors = jax.vmap(lambda *row: likelihood_peak(model, support, *row))(*columns)
+    usable = (weights > 0) & jnp.isfinite(estimates) & (errors > 0) & (errors < jnp.inf)
+    return jnp.where(usable, estimates, 0.0), jnp.where(usable, errors, 1e300), weights * usable
+
+
+def located(model: Data, rows: Rows, support: tuple[Array, Array]) -> tuple[Array, Array, Array]:
+    """Each row's estimate of θ, its error on the model's scale, and its weight, where it lies."""
+    ends = tuple(namespace().asarray(end, float) for end in support)
+    return map_lazily(_located, (model, ends), rows, 1 if isinstance(model, ScaledData) else 256)
 
 
 def pilot(model: Data, rows: Rows, support: tuple[Array, Array]) -> Pilot:
-    xp = namespace()
-    width = 1 if isinstance(model, ScaledData) else 256
-    ends = tuple(xp.asarray(end, float) for end in support)
-    estimates, errors, weights = fetch(map_units(_located, (model, ends), rows, width))
-    usable = (weights > 0) & xp.isfinite(estimates) & (errors > 0) & (errors < xp.inf)
-    shares = xp.where(usable, weights, 0.0)
+    """For few rows."""
+    estimates, errors, weights = fetch(located(model, rows, support))
     found = Pilot(
-        xp.where(usable, estimates, 0.0),
-        xp.where(usable, errors, 1e300),
-        shares / shares.sum(),
-        model._domain[0] > -xp.inf,
+        estimates,
+        errors,
+        weights / weights.sum(),
+        model._domain[0] > -math.inf,
         isinstance(model, NormalData),
     )
     if not isinstance(model, ScaledData):
         return found
-    slope = model._slope(found.centre())
-    return found._replace(errors=xp.where(usable & (slope > 0), found.errors * slope, found.errors))
+    xp, slope = namespace(), model._slope(found.centre())
+    return found._replace(errors=xp.where((weights > 0) & (slope > 0), errors * slope, errors))
+
+
+class Pooled(NamedTuple):
+    """Sums over all the `located` rows, with precisions r relative to that of the `finest`."""
+
+    finest: Array
+    weight: Array
+    units: Array
+    precision: Array  # Σ w r
+    estimates: Array  # Σ w r θ
+    squares: Array  # Σ w r²
+
+    @classmethod
+    def of(cls, rows: tuple[Array, Array, Array]) -> "Pooled":
+        return reduce_units(_pooled, _both_pooled, rows)
+
+
+def _pooled(rows: tuple[Array, Array, Array]) -> Pooled:
+    estimates, errors, weights = rows
+    finest = errors.min()
+    relative = (finest / errors) ** 2
+    terms = (
+        weights,
+        1.0 * (weights > 0),
+        *(weights * relative * a for a in (1.0, estimates, relative)),
+    )
+    return Pooled(finest, *(term.sum() for term in terms))
+
+
+def _both_pooled(*parts: Pooled) -> Pooled:
+    finest = min(part.finest for part in parts)
+    scaled = [(finest / part.finest) ** np.array([0, 0, 2, 2, 4]) * part[1:] for part in parts]
+    return Pooled(finest, *sum(scaled))

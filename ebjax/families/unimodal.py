@@ -150,8 +150,7 @@ class ScaleMixture(_AroundMode):
     _ladder = NormalLadder
 
     def _model_checks(self, model: Data) -> list[Check]:
-        if model._domain != (-math.inf, math.inf):
-            raise ValueError(f"family: {model._outside_domain('ScaleMixture')}")
+        model._check_support(self)
         return []
 
     def _masses(self, prior: Any) -> tuple[Array, Array] | None:

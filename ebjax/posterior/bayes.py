@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._numerics.arrays import Check, raise_first
+from .._numerics.columns import derived
 from .._numerics.pytree import Array, Tree
 from .._numerics.staging import (
     compiled,
@@ -205,7 +206,12 @@ def _first_law(common: Distribution, varying: list[Array]) -> Law:
 def covariates_for(prior: Conditional, data: Data) -> Array:
     columns = prior._matched(data.covariates, data.covariate_names)
     in_order = columns == tuple(range(data.covariates.shape[1]))  # type: ignore[union-attr]
-    return data.covariates if in_order else data.covariates[:, list(columns)]  # type: ignore[index]
+    shape = len(data), len(columns)
+    return (
+        data.covariates
+        if in_order
+        else derived(lambda a: a[:, list(columns)], shape, data.covariates)
+    )
 
 
 def for_each_unit(
@@ -232,7 +238,13 @@ def for_each_unit(
         conditional = isinstance(prior, Conditional)
         common, varying = (prior, [covariates_for(prior, data)]) if conditional else prior._split()  # type: ignore[arg-type]
         every = Rows((rows, varying, own), namespace().broadcast_to(1.0, len(data)))
-        law = prior if isinstance(prior, Discrete) else _first_law.eval_shape(common, varying)
+        law = (
+            prior
+            if isinstance(prior, Discrete)
+            else _first_law.eval_shape(
+                common, [jax.ShapeDtypeStruct((1, *a.shape[1:]), float) for a in varying]
+            )
+        )
         kernel = _Kernel(summary, guarded, checked=is_eager() and not conditional)
         return map_units(
             kernel, (model, common, shared), every, width + cost_of(law, model), plain=discrete
@@ -249,7 +261,7 @@ def for_each_unit(
         raise_first(
             [
                 Check(
-                    np.asarray(summaries.flagged(INVALID)),
+                    fetch(summaries.flagged(INVALID)),
                     "data",
                     "gets an invalid prior from its covariates",
                 )

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from .._numerics import progress
+from .._numerics.lanes import is_streamed
 from .._numerics.pytree import Array, Tree
 from .._numerics.staging import compiled, fetch, namespace, while_loop
 from .._numerics.units import MANY_ROWS, Rows
@@ -129,6 +130,10 @@ def train(objective: Objective, params: Tree, chart: Any, tol: Array, solver: So
         leap = solver._leap(objective) if isinstance(solver, Gradient) else None
         return climb(objective, start, 0.0, 0, solver.max_steps, leap)
     aim = xp.maximum(tol, NEAR_GAP / 1000) if dense else tol
+    # The optimiser's loop is compiled whole, and its minibatches are drawn from anywhere.
+    objective = (
+        objective._replace(rows=fetch(objective.rows)) if is_streamed(objective.rows) else objective
+    )
     end, steps = descend(objective, chart, params, aim, solver._budget, solver)
     if dense:
         return climb(objective, end, 0.0, steps, solver.max_steps, patience=NEAR_GAP)

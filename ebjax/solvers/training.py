@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from .._numerics import progress
+from .._numerics.devices import by_unit
 from .._numerics.pytree import Array, Record, Tree
 from .._numerics.staging import compiled, fetch, is_eager, namespace, while_loop
 from .objective import Objective
@@ -92,7 +93,10 @@ def descend(
     """The coordinates reached, and the steps taken. `chart.coordinates` reads a point."""
     xp, optimizer = namespace(), solver.optimizer
     batch_size = solver.batch_size if (solver.batch_size or 2**63) < objective.rows.size else None
-    objective, aim = jax.device_put(objective) if is_eager() else objective, xp.asarray(aim, float)
+    aim = xp.asarray(aim, float)
+    objective = (
+        jax.device_put(objective) if is_eager() and not by_unit(objective.rows) else objective
+    )
     progress.begin("optimiser steps")
 
     def advance(state: _State) -> _State:

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._numerics.pytree import Array
-from ..data import BinomialData, NormalData, PoissonData, StudentData, VarianceData
-from ..data.base import Data
+from ..._numerics.pytree import Array
+from ...data import BinomialData, NormalData, PoissonData, StudentData, VarianceData
+from ...data.base import Data
 from .cohort import Cohort
 
 FEWEST_ROWS = 2**14

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from .._numerics.pytree import Array, Tree
-from ..data.base import Data
-from ..dist import Conditional, Discrete, Distribution
-from ..dist.base import LawSummary
-from ..dist.blend import groups_of
-from .bayes import _first_law, _on_support, cost_of, covariates_for, for_each_unit
+from ..._numerics.pytree import Array, Tree
+from ...data.base import Data
+from ...dist import Conditional, Discrete, Distribution
+from ...dist.base import LawSummary
+from ...dist.blend import groups_of
+from ...posterior.bayes import _first_law, _on_support, cost_of, covariates_for, for_each_unit
 
 # The most values that a stretch holds.
 _STRETCH = 2**21

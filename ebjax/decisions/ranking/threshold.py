@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._numerics.pytree import Array
-from ..dist.law import Law
+from ..._numerics.pytree import Array
+from ...dist.law import Law
 from .cohort import Cohort
 from .pool import Pool, pooled
 from .tally import Tally, leaving_out

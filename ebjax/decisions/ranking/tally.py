@@ -6,7 +6,7 @@ round. However many units there are, only the first few frequencies are not negl
 
 import numpy as np
 
-from .._numerics.pytree import Array
+from ..._numerics.pytree import Array
 
 _FREQUENCIES = 16
 # Chances up to 1/2, closer towards 0. A larger chance is a certain unit less its complement.

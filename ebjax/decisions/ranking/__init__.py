@@ -6,16 +6,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._numerics.precision import in_float64
-from .._numerics.pytree import Array
-from .._numerics.staging import fetch, is_traced
-from ..data.base import Data
-from ..dist import Distribution
-from ..dist.base import moments
+from ..._numerics.precision import in_float64
+from ..._numerics.pytree import Array
+from ..._numerics.staging import fetch, is_traced
+from ...data.base import Data
+from ...dist import Distribution
+from ...dist.base import moments
+from ...posterior.summaries import check_pair, summarise
 from .cohort import Cohort
 from .lattice import condense
 from .pool import pooled
-from .summaries import check_pair, summarise
 from .threshold import top_chances
 
 
@@ -28,7 +28,7 @@ def expected_ranks(prior: Distribution, data: Data, *, largest: bool = True) -> 
     `jit`, `vmap` or `grad`.
 
     >>> import ebjax as eb
-    >>> expected_ranks(eb.dist.Normal(0, 1), eb.NormalData([2.0, 0.0, 1.0])).round(2)
+    >>> eb.expected_ranks(eb.dist.Normal(0, 1), eb.NormalData([2.0, 0.0, 1.0])).round(2)
     array([1.47, 2.53, 2.  ])
     """
     _check(prior, data, largest)
@@ -42,7 +42,7 @@ def top_probability(prior: Distribution, data: Data, k: int, *, largest: bool = 
     weights count as in `expected_ranks`. Not for use under `jit`, `vmap` or `grad`.
 
     >>> import ebjax as eb
-    >>> top_probability(eb.dist.Normal(0, 1), eb.NormalData([2.0, 0.0, 1.0]), 1).round(2)
+    >>> eb.top_probability(eb.dist.Normal(0, 1), eb.NormalData([2.0, 0.0, 1.0]), 1).round(2)
     array([0.63, 0.1 , 0.27])
     """
     _check(prior, data, largest)

@@ -12,12 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._numerics.pytree import Array, Tree
-from .._numerics.staging import round_up
-from ..dist import Discrete
-from ..dist.blend import groups_of
-from ..dist.law import Atom, Law
-from .bayes import for_each_unit
+from ..._numerics.pytree import Array, Tree
+from ..._numerics.staging import round_up
+from ...dist import Discrete
+from ...dist.blend import groups_of
+from ...dist.law import Atom, Law
+from ...posterior.bayes import for_each_unit
 from .cohort import Cohort
 
 # Histograms span this many standard deviations of a normal posterior each way.
