@@ -355,6 +355,21 @@ def test_jit_and_vmap(family):
 
 
 @thorough
+@pytest.mark.parametrize("prior", [DISCRETE, NORMAL])
+def test_posteriors_lower_for_cuda(prior):
+    mean = jax.jit(lambda x, cov: eb.posterior(prior, Data(x, cov)).mean())
+    exported = jax.export.export(mean, platforms=["cuda"])(jnp.asarray(X), jnp.asarray(COV))
+    assert exported.out_avals[0].shape == X.shape
+
+
+@thorough
+def test_the_fit_lowers_for_cuda():
+    weights = jax.jit(lambda x, cov: eb.fit(Data(x, cov), NPMLE(100)).prior.weights)
+    exported = jax.export.export(weights, platforms=["cuda"])(jnp.asarray(X), jnp.asarray(COV))
+    assert exported.out_avals[0].shape == (100,)
+
+
+@thorough
 def test_the_manual():
     page = (Path(__file__).parents[1] / "docs" / "multivariate.md").read_text("utf-8")
     scope = {}

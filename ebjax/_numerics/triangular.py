@@ -76,21 +76,14 @@ _whitener_with_rule = jax.custom_jvp(_whitener)
 @_whitener_with_rule.defjvp
 def _whitener_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     factor, size = _whitener_with_rule(*primals), primals[0].shape[-1]
-    change = product(product(factor, symmetrised(tangents[0])), factor.swapaxes(-1, -2))
-    return factor, -product(change * (np.tri(size) - np.eye(size) / 2), factor)
-
-
-def product(left: Array, right: Array) -> Array:
-    """`left @ right`. XLA's batched product of tiny matrices is slower than a fused sum."""
-    if left.shape[-1] > _UNROLLED:
-        return left @ right
-    return sum(left[..., k, None] * right[..., None, k, :] for k in range(left.shape[-1]))
+    change = factor @ symmetrised(tangents[0]) @ factor.swapaxes(-1, -2)
+    return factor, (change * (np.eye(size) / 2 - np.tri(size))) @ factor
 
 
 def applied(matrices: Array, vectors: Array) -> Array:
-    return product(matrices, vectors[..., None])[..., 0]
+    return (matrices @ vectors[..., None])[..., 0]
 
 
 def gram(matrices: Array) -> Array:
     """AᵀA."""
-    return product(matrices.swapaxes(-1, -2), matrices)
+    return matrices.swapaxes(-1, -2) @ matrices

@@ -101,7 +101,7 @@ class Discrete(Distribution, Law):
         return jax.random.choice(key, self.atoms, (n,), p=self.weights / self._total())
 
 
-class VectorDiscrete(VectorDistribution, Discrete):  # type: ignore[misc]
+class VectorDiscrete(VectorDistribution, Discrete):
     """The `Discrete` with `atoms` of shape (M, d) and `weights` of shape (M,)."""
 
     atoms: Array

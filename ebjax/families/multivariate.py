@@ -48,7 +48,7 @@ class MultivariateNormal(SmoothFamily):
     (array([1.871, 0.   ]), ('cov',))
     """
 
-    _solvers = (Newton, Gradient)
+    _solvers = (Newton, Gradient)  # type: ignore[assignment]
     loc: Array | None
     cov: Array | None
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._numerics.pytree import Array
 from .._numerics.staging import fetch, is_eager, namespace
-from .._numerics.units import Rows, map_units
+from .._numerics.units import Rows, map_units, take_units
 from ..data.base import Data
 
 SAMPLE_SIZE = 8192
@@ -27,10 +27,6 @@ def largest(values: Array, count: int) -> Array:
         return jax.lax.top_k(values, count)[1].astype(int)
     index = np.sort(np.argpartition(-values, count - 1)[:count])
     return index[np.argsort(-values[index], stable=True)]
-
-
-def taken(rows: Rows, index: Array) -> Rows:
-    return fetch(jax.tree.map(lambda column: column[index], rows))
 
 
 def _counted(model: Data, block: Rows) -> Array:
@@ -62,8 +58,8 @@ class Sample(NamedTuple):
 
     def rows(self, rows: Rows) -> Rows:
         """With weights whose sums are unbiased."""
-        xp, (columns, weights) = namespace(), taken(rows, self.index)
-        least = xp.where(self.inflation > 0, fetch(rows.weights[self.runner_up]), 0.0)
+        xp, (columns, weights) = namespace(), take_units(rows, self.index)
+        least = xp.where(self.inflation > 0, take_units(rows, self.runner_up[None]).weights[0], 0.0)
         least *= self.inflation
         return Rows(
             columns, xp.where(self.usable > 0, xp.where(weights < least, least, weights), 0)

@@ -23,9 +23,9 @@ from .._numerics.pytree import Array, Tree
 from .._numerics.special import shifted_exp
 from .._numerics.staging import bincount, compiled, fetch, is_eager, namespace, round_up
 from .._numerics.triangular import applied, diagonal, gram, whitener
-from .._numerics.units import Rows, fold_units, map_units
+from .._numerics.units import Rows, fold_units, map_units, take_units
 from ..data import MultivariateNormalData
-from .sample import SAMPLE_SIZE, Sample, counted_weights, largest, spread_evenly, taken, typical
+from .sample import SAMPLE_SIZE, Sample, counted_weights, largest, spread_evenly, typical
 
 DEFAULT_SIZE, MAX_DEFAULT_SIZE = 512, 4096
 _POOL = 4096
@@ -97,7 +97,7 @@ def _cycled(sample: Sample, start: int, stop: int) -> Array:
 
 
 def _first_seeds(rows: Rows, sample: Sample, count: int) -> Array:
-    return taken(rows, _cycled(sample, 0, count)).columns[0]
+    return take_units(rows, _cycled(sample, 0, count)).columns[0]
 
 
 def _random_seeds(size: int) -> int:
@@ -109,7 +109,7 @@ def _size_needed(model: MultivariateNormalData, rows: Rows, sample: Sample, limi
     size, some = DEFAULT_SIZE, sample.rows(rows)
     dimension = some.columns[0].shape[1]
     wanted = min(0.1 * dimension**2, 0.7 * _coarsest(dimension))
-    while size < limit:
+    while size < min(limit, sample.usable.sum()):
         distances = _distances(model, some, _first_seeds(rows, sample, _random_seeds(size)))
         if _mean_distance(distances, some.weights, dimension) <= wanted:
             break
@@ -138,7 +138,7 @@ def choose_seeds(
     # Eagerly the pool is repeated to its full size, so that one shape is compiled.
     whole, room = (np.resize(pool, _POOL), _POOL) if is_eager() else (pool, max(count, 1))
     left, picks, gaps = fetch(
-        _farthest_first(model, taken(rows, whole), distances[whole], count, room=room)
+        _farthest_first(model, take_units(rows, whole), distances[whole], count, room=room)
     )
     size = size or max(needed, round_up(random + int((gaps > _remote(dimension)).sum())))
     picks, gaps = whole[picks[: size - random]], gaps[: size - random]
@@ -156,7 +156,7 @@ def _add_pulls(shared: Tree, totals: Array, block: Rows) -> tuple[Array, None]:
     (x, noise), weights = model._screened(block)
     whiteners = model._whitener(x, noise)
     logs = model._distances(atoms, x, whiteners) * (-0.5 / (1 + _WIDENING * _sparsity(x.shape[1])))
-    kernels = shifted_exp(logs, jax.lax.stop_gradient(logs.max(axis=1))[:, None])
+    kernels = shifted_exp(logs, logs.max(axis=1)[:, None])
     precisions = gram(whiteners)
     features = [jnp.ones((len(x), 1)), applied(precisions, x), precisions.reshape(len(x), -1)]
     shares = weights / (kernels @ masses)
@@ -175,7 +175,7 @@ def _em_step(model: MultivariateNormalData, rows: Rows, pace: Array, state: _Swa
     xp, (atoms, masses, move, growth), (size, d) = namespace(), state, state.atoms.shape
     zero, shared = xp.zeros((1 + d + d * d, size)), (model, atoms, masses)
     options = {"merge": operator.add, "width": size, "keep": False, "plain": True}
-    sums = fold_units(_add_pulls, shared, zero, rows, **options)[0].T  # type: ignore[arg-type]
+    sums = fold_units(_add_pulls, shared, zero, rows, **options)[0].T
     gradient, precision = sums[:, 0], sums[:, 1 + d :].reshape(size, d, d)
     pull = sums[:, 1 : 1 + d] - applied(precision, atoms)
     inverse = gram(whitener(precision + _DAMPING * xp.eye(d) * diagonal(precision)[:, None]))
@@ -191,11 +191,11 @@ def grow_atoms(model: MultivariateNormalData, rows: Rows, seeds: Seeds) -> Array
     xp = namespace()
     sample, index, extra, unsampled = jax.tree.map(lambda a: xp.asarray(a), seeds)
     sample = sample._replace(index=sample.index.astype(int), runner_up=sample.runner_up.astype(int))
-    further = taken(rows, extra.astype(int))
+    further = take_units(rows, extra.astype(int))
     further = further._replace(weights=xp.where(unsampled > 0, further.weights, 0.0))
     (x, noise), weights = jax.tree.map(lambda *a: xp.concatenate(a), sample.rows(rows), further)
     origin = typical(model, Rows((x, noise), weights))[0]
-    first = taken(rows, index.astype(int)).columns
+    first = take_units(rows, index.astype(int)).columns
     atoms = xp.where(model._errors(*first) < xp.inf, first[0] - origin, 0.0)
     size, some = len(index), Rows((x - origin, noise), weights / weights.sum())
     sparsity = _sparsity(x.shape[1])

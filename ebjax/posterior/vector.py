@@ -10,7 +10,7 @@ from .._numerics.arrays import raise_first
 from .._numerics.pytree import Array, Tree
 from .._numerics.special import log
 from .._numerics.staging import fetch, is_eager, namespace
-from .._numerics.triangular import applied, diagonal, gram, product, symmetrised, whitener
+from .._numerics.triangular import applied, diagonal, gram, symmetrised, whitener
 from .._numerics.units import Rows, map_units
 from ..data import MultivariateNormalData
 from ..data.base import FAR_LOG_KERNEL
@@ -45,7 +45,7 @@ class Convolved(NamedTuple):
     @classmethod
     def of(cls, prior: MultivariateNormal, model: Any, *row: Array) -> "Convolved":
         noise = model._whitener(*row)
-        signal = product(product(noise, prior.cov), noise.swapaxes(-1, -2))
+        signal = noise @ prior.cov @ noise.swapaxes(-1, -2)
         inner = whitener(jnp.eye(prior._dimension) + signal)
         return cls(noise, inner, applied(inner, applied(noise, row[0] - prior.loc)))
 
@@ -56,16 +56,16 @@ class Convolved(NamedTuple):
 
     @property
     def whitener(self) -> Array:
-        return product(self.inner, self.noise)
+        return self.inner @ self.noise
 
 
 def _update_normal(prior: Any, model: Any, row: Tree, informative: Array) -> Tree:
     marginal = Convolved.of(prior, model, *row)
-    reach = jnp.where(informative, product(marginal.whitener, prior.cov), 0.0).T
-    gain = product(reach, marginal.inner)
-    kept = jnp.eye(prior._dimension) - product(gain, marginal.noise)
+    reach = jnp.where(informative, marginal.whitener @ prior.cov, 0.0).T
+    gain = reach @ marginal.inner
+    kept = jnp.eye(prior._dimension) - gain @ marginal.noise
     # A sum of two semidefinite parts, where the prior's covariance less a gain would cancel.
-    cov = symmetrised(product(product(kept, prior.cov), kept.T) + gram(gain.T))
+    cov = symmetrised(kept @ prior.cov @ kept.T + gram(gain.T))
     posterior = MultivariateNormal._unchecked(prior.loc + applied(reach, marginal.residual), cov)
     return posterior, marginal.log_kernel, (prior.cov == 0).all()
 
@@ -124,6 +124,7 @@ def for_each_vector(
     def run(prior: Distribution) -> Summaries:
         cost = len(prior.weights) if isinstance(prior, Discrete) else dimension
         kernel = _Kernel(summary, checked=is_eager())
-        return map_units(kernel, (data._model(), prior, shared), every, (width + cost) * dimension)
+        common = data._model(), prior, shared
+        return map_units(kernel, common, every, (width + cost) * dimension, plain=True)
 
     return _on_support(prior, len(data), run, fitted)
