@@ -15,6 +15,7 @@ FLAT_CURVATURE, _LEAST_CURVATURE = 1e-9, 1e-12
 _NEGLIGIBLE, _SETTLED_GAP = 1e-12, 1e-4
 _MAX_VISITS = 400
 _LONGEST_STEP, _SHORTEST_LENGTH = 3.0, 1e-9
+_ORDINARY_SIZE = 64.0
 
 
 class Model(NamedTuple):
@@ -25,10 +26,21 @@ class Model(NamedTuple):
     whitening: Array  # columns of unit curvature
 
 
-def _model(at: Expansion) -> Model:
+def _units(coordinates: Array) -> Array:
+    """What counts as a step of 1. A user's parameters are not scaled to the data, and may be huge."""
     xp = namespace()
+    return xp.maximum(xp.abs(coordinates) / _ORDINARY_SIZE, 1.0)
+
+
+def _length(move: Array, origin: Array) -> Array:
+    return namespace().abs(move / _units(origin)).max(initial=0.0)
+
+
+def _model(coordinates: Array, at: Expansion) -> Model:
+    xp, units = namespace(), _units(coordinates)
     finite = xp.isfinite(at.value) & xp.isfinite(at.gradient).all() & xp.isfinite(at.hessian).all()
-    gradient, hessian = xp.where(finite, at.gradient, 0.0), xp.where(finite, at.hessian, 0.0)
+    gradient = xp.where(finite, at.gradient * units, 0.0)
+    hessian = xp.where(finite, at.hessian * units * units[:, None], 0.0)
     scale = xp.maximum(xp.abs(xp.diagonal(hessian)), _LEAST_CURVATURE) ** -0.5
     bends, axes = xp.linalg.eigh(-hessian * scale * scale[:, None])
     axes = axes * scale[:, None]
@@ -46,7 +58,7 @@ def _model(at: Expansion) -> Model:
     step = axes @ xp.where(escaping, xp.where(slopes < 0, -escape, escape), moves)
     gap = gain + (rising * rising).sum() / 4
     whitening = axes / xp.sqrt(xp.maximum(curvature, squared_lengths / 100))
-    return Model(step, xp.where(finite, gap, xp.inf), whitening)
+    return Model(step * units, xp.where(finite, gap, xp.inf), whitening * units[:, None])
 
 
 def _snapped(objective: Objective, coordinates: Array, at: Expansion) -> Array:
@@ -108,7 +120,7 @@ def climb(
     aim = xp.maximum(aim, ROUNDING_GAP)
 
     def newton_trial(state: _State) -> tuple[Array, Array, Array]:
-        size = xp.abs(state.model.step).max(initial=0.0)
+        size = _length(state.model.step, state.coordinates)
         trial = state.coordinates + state.length * state.model.step / xp.maximum(
             size / state.radius, 1.0
         )
@@ -126,7 +138,7 @@ def climb(
                 lambda: newton_trial(state),
             )
         at = objective.expansion(trial)
-        model = _model(at)
+        model = _model(trial, at)
         progress.report_gap(model.gap)
         gain, predicted = at.value - state.at.value, state.at.gradient @ (trial - state.coordinates)
         # Near the top, rounding in the value hides gains that the gradient still shows.
@@ -136,7 +148,7 @@ def climb(
         )
         counts = state.steps + taken, state.visits + 1, patience
         full = (state.length == 1) & (
-            xp.abs(trial - state.coordinates).max(initial=0.0) > 0.99 * state.radius
+            _length(trial - state.coordinates, state.coordinates) > 0.99 * state.radius
         )
         radius = xp.where(full & ~leaping, 2 * state.radius, _LONGEST_STEP)
         shorter = xp.where(leaping, 1.0, state.length / 4)
@@ -170,7 +182,7 @@ def climb(
     )
     coordinates, at, model, _, _, steps, _, _ = while_loop(proceed, visit, first)
 
-    trusted = (model.gap <= aim) & (xp.abs(model.step).max(initial=0.0) < 0.01)
+    trusted = (model.gap <= aim) & (_length(model.step, coordinates) < 0.01)
     last = _snapped(objective, coordinates + xp.where(trusted, model.step, 0.0), at)
     move = last - coordinates
     curving = xp.where(trusted, move @ at.hessian @ move / 2, 0.0)
