@@ -20,7 +20,7 @@ import numpy as np
 
 from .._numerics import progress
 from .._numerics.pytree import Array, Tree
-from .._numerics.special import shifted_exp
+from .._numerics.special import exp
 from .._numerics.staging import bincount, compiled, fetch, is_eager, namespace, round_up
 from .._numerics.triangular import applied, diagonal, gram, whitener
 from .._numerics.units import Rows, fold_units, map_units, take_units
@@ -156,7 +156,9 @@ def _add_pulls(shared: Tree, totals: Array, block: Rows) -> tuple[Array, None]:
     (x, noise), weights = model._screened(block)
     whiteners = model._whitener(x, noise)
     logs = model._distances(atoms, x, whiteners) * (-0.5 / (1 + _WIDENING * _sparsity(x.shape[1])))
-    kernels = shifted_exp(logs, logs.max(axis=1)[:, None])
+    shift = jax.lax.stop_gradient(logs).max(axis=1)[:, None]
+    # Huge equal numbers can leave a residue. Others are subtracted, which keeps their derivative.
+    kernels = exp(jnp.where((logs >= shift) & (shift < -1e12), 0.0, logs - shift))
     precisions = gram(whiteners)
     features = [jnp.ones((len(x), 1)), applied(precisions, x), precisions.reshape(len(x), -1)]
     shares = weights / (kernels @ masses)
