@@ -1,11 +1,11 @@
 """SciPy's L-BFGS-B on vectorised NumPy likelihoods with analytic gradients, from moment starts.
 
-Each function takes a model's two columns and returns the maximised log-likelihood.
+Each fit takes a model's columns and returns the maximised log-likelihood.
 """
 
 import numpy as np
 from scipy import optimize
-from scipy.special import digamma, expit, gammaln, log_ndtr
+from scipy.special import digamma, expit, gammaln, log_expit, log_ndtr, softmax
 
 LOG_2PI = np.log(2 * np.pi)
 
@@ -80,9 +80,13 @@ def inverse_chi2(s2, df):
     return maximise(objective, np.log([2, 2 * np.exp(np.log(s2).mean())]), len(s2))
 
 
+def spike_density(x, se):
+    return -((x / se) ** 2 + LOG_2PI) / 2 - np.log(se)
+
+
 def spike_and_slab(slab, x, se, start_scale):
     """`slab(scale)` gives its log density and that density's derivative in log scale."""
-    spike = -((x / se) ** 2 + LOG_2PI) / 2 - np.log(se)
+    spike = spike_density(x, se)
 
     def objective(logit, log_scale):
         pi0, (log_slab, slope) = expit(logit), slab(np.exp(log_scale))
@@ -94,7 +98,7 @@ def spike_and_slab(slab, x, se, start_scale):
     return maximise(objective, [0.0, np.log(start_scale)], len(x))
 
 
-def point_normal(x, se):
+def normal_slab(x, se):
     noise, squares = se * se, x * x
 
     def slab(scale):
@@ -102,7 +106,11 @@ def point_normal(x, se):
         z2 = squares * precision
         return (np.log(precision) - z2 - LOG_2PI) / 2, scale * scale * precision * (z2 - 1)
 
-    return spike_and_slab(slab, x, se, np.sqrt(2 * excess_variance(x, se)))
+    return slab
+
+
+def point_normal(x, se):
+    return spike_and_slab(normal_slab(x, se), x, se, np.sqrt(2 * excess_variance(x, se)))
 
 
 def one_sided(z, ratio, scale):
@@ -128,3 +136,122 @@ def point_laplace(x, se):
         return total - np.log(2), by_left + np.exp(right - total) * (by_right - by_left)
 
     return spike_and_slab(slab, x, se, np.sqrt(excess_variance(x, se)))
+
+
+def design(z):
+    """An intercept and the whitened covariates as rows, on which L-BFGS-B takes few steps."""
+    centred = (z - z.mean(axis=0)).T
+    whitening = np.linalg.inv(np.linalg.cholesky(centred @ centred.T / len(z)))
+    return np.vstack([np.ones(len(z)), whitening @ centred])
+
+
+def meta_regression(x, se, z, reml=False):
+    """Searches the variance alone, with the coefficients by weighted least squares."""
+    rows, noise, n = design(z), se * se, len(x)
+
+    def profile(log_variance, restricted):
+        precision = 1 / (noise + np.exp(log_variance))
+        weighted = rows * precision
+        information = weighted @ rows.T
+        residual = x - np.linalg.solve(information, weighted @ x) @ rows
+        score = residual * precision
+        value = np.log(precision).sum() - score @ residual - n * LOG_2PI
+        slope = score @ score - precision.sum()
+        if restricted:
+            value -= np.linalg.slogdet(information)[1]
+            slope += np.trace(np.linalg.solve(information, weighted @ weighted.T))
+        return value / (2 * n), np.exp(log_variance) * slope / (2 * n)
+
+    def loss(parameters):
+        value, slope = profile(parameters[0], reml)
+        return -value, [-slope]
+
+    start = np.log(excess_variance(x - (rows @ x / n) @ rows, se))
+    found = optimize.minimize(loss, [start], jac=True, method="L-BFGS-B")
+    return n * profile(found.x[0], False)[0] if reml else -n * found.fun
+
+
+def normal_regression(x, se, z):
+    """The centre and the log variance are both linear."""
+    rows, noise, n = design(z), se * se, len(x)
+
+    def objective(*parameters):
+        loc, log_variance = np.reshape(parameters, (2, -1)) @ rows
+        variance = np.exp(log_variance)
+        precision = 1 / (noise + variance)
+        score = (x - loc) * precision
+        value = np.mean(np.log(precision) - score * (x - loc)) / 2 - LOG_2PI / 2
+        return value, np.append(rows @ score, rows @ (variance * (score**2 - precision)) / 2) / n
+
+    trend = rows @ x / n
+    spread = np.log(excess_variance(x - trend @ rows, se))
+    return maximise(objective, [*trend, spread, *np.zeros(z.shape[1])], n)
+
+
+def gamma_regression(k, exposure, z):
+    """Negative binomial regression."""
+    rows, offset, n = design(z), np.log(exposure), len(k)
+    constant = np.mean(gammaln(k + 1))
+
+    def objective(log_shape, *coefficients):
+        a, log_mean = np.exp(log_shape), np.array(coefficients) @ rows + offset
+        total = a + np.exp(log_mean)
+        log_total, ratio = np.log(total), (a + k) / total
+        value = np.mean(gammaln(a + k) + k * log_mean - (a + k) * log_total)
+        by_shape = np.mean(digamma(a + k) - log_total - ratio) - digamma(a) + log_shape + 1
+        gradient = a * np.append(by_shape, rows @ (ratio - 1) / n)
+        return value - gammaln(a) + a * log_shape - constant, gradient
+
+    return maximise(objective, [0.0, *(rows @ (np.log(k + 0.5) - offset) / n)], n)
+
+
+def point_normal_regression(x, se, z):
+    """The logit of the spike's share is linear."""
+    rows, spike, slab = design(z), spike_density(x, se), normal_slab(x, se)
+
+    def objective(log_scale, *coefficients):
+        logit, (log_slab, slope) = np.array(coefficients) @ rows, slab(np.exp(log_scale))
+        log_share, odds = log_expit(-logit), log_slab - spike - logit
+        log_signal = log_expit(odds)
+        signal = np.exp(log_signal)
+        gradient = np.append(signal @ slope, rows @ (np.exp(log_share) - signal)) / len(x)
+        return np.mean(log_share + log_slab - log_signal), gradient
+
+    return maximise(
+        objective, [np.log(2 * excess_variance(x, se)) / 2, *np.zeros(len(rows))], len(x)
+    )
+
+
+def log_spline(k, n, grid, basis):
+    """Binomial data, with a penalty of ‖α‖ that the result leaves out."""
+    ways = gammaln(n + 1) - gammaln(k + 1) - gammaln(n - k + 1)
+    likelihood = np.exp(np.stack([k, n - k, ways], 1) @ [np.log(grid), np.log1p(-grid), grid**0])
+
+    def loss(alpha):
+        weights, length = softmax(basis @ alpha), np.linalg.norm(alpha)
+        marginal = likelihood @ weights
+        gradient = (weights * ((1 / marginal) @ likelihood - len(k))) @ basis
+        return (length - np.log(marginal).sum()) / len(k), (alpha / length - gradient) / len(k)
+
+    found = optimize.minimize(loss, np.ones(basis.shape[1]), jac=True, method="L-BFGS-B")
+    return np.linalg.norm(found.x) - len(k) * found.fun
+
+
+def multivariate_normal(x, cov):
+    """The prior's covariance is L Lᵀ, with L lower triangular."""
+    n, d = x.shape
+    lower = np.tril_indices(d)
+
+    def objective(*parameters):
+        factor = np.zeros((d, d))
+        factor[lower] = parameters[d:]
+        total, residual = cov + factor @ factor.T, x - parameters[:d]
+        precision = np.linalg.inv(total)
+        score = np.einsum("nij,nj->ni", precision, residual)
+        value = np.linalg.slogdet(total)[1].mean() + np.vdot(score, residual) / n + d * LOG_2PI
+        by_factor = (score.T @ score / n - precision.mean(axis=0)) @ factor
+        return -value / 2, np.append(score.mean(axis=0), by_factor[lower])
+
+    values, vectors = np.linalg.eigh(np.cov(x.T) - cov.mean(axis=0))
+    start = np.linalg.cholesky((vectors * np.maximum(values, 0.01)) @ vectors.T)
+    return maximise(objective, np.append(x.mean(axis=0), start[lower]), n)
