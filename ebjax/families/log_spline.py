@@ -7,11 +7,11 @@ from typing import Any
 from .._numerics.arrays import Check, as_number, raise_first
 from .._numerics.pytree import Array, Tree
 from .._numerics.special import root
-from .._numerics.staging import is_traced, namespace
+from .._numerics.staging import branch, is_traced, namespace
 from .._numerics.units import Rows
 from ..data.base import Data
 from ..dist import Discrete
-from ..solvers.ascent import Summit
+from ..solvers.ascent import Summit, climb
 from ..solvers.base import Solver
 from ..solvers.objective import Objective
 from ..solvers.search import Starts
@@ -22,6 +22,10 @@ from .pilot import pilot, stand_ins
 from .smooth import Marginal, Plan, Reading, SmoothFamily
 from .spline import natural_spline_basis
 from .survey import Survey
+
+# Lengths of the coordinates. An optimum too near to 0 for the first gains under 1e-10 a unit.
+_RADII = 0.003, 0.01, 0.03, 0.1, 0.3
+_BESIDE_ZERO = 1e-6
 
 
 class LogSpline(OnGrid, SmoothFamily):
@@ -111,6 +115,27 @@ class LogSpline(OnGrid, SmoothFamily):
         checks = [*self._checks(), model._unsuitable(grid, "grid")]
         objective = Objective(terms, rows, seen.total_weight, cells)
         return Plan(terms, (origin, fault), objective, sample, Starts(candidates, 1), start, checks)
+
+    def _search(self, plan: Plan, tol: Array, solver: Solver) -> Summit:
+        """α = 0 always looks like a summit, but is one only if no slope there beats the penalty."""
+        xp, objective, summit = namespace(), plan.objective, super()._search(plan, tol, solver)
+
+        def up_the_steepest_slope() -> Summit:
+            # At r · e, for a unit vector e, the score is in proportion to (I + e eᵀ) · slope in α.
+            first = 1.0 * (xp.arange(len(summit.coordinates)) == 0)
+            slope = objective.sums(_BESIDE_ZERO * first, 1)[1][0] / (1 + first)
+            along = xp.asarray(_RADII)[:, None] * slope / (xp.linalg.norm(slope) + 1e-300)
+            points = xp.concatenate([summit.coordinates[None], along])
+            values = objective.values(points)
+            start, exact = points[values.argmax()], objective._replace(cells=None)
+            return branch(
+                values.max() > values[0] + 1e-11,
+                lambda: climb(exact, start, 0.0, summit.steps, solver.max_steps),
+                lambda: summit,
+            )
+
+        at_zero = (xp.abs(summit.coordinates) < _RADII[0]).all()
+        return branch(at_zero, up_the_steepest_slope, lambda: summit)
 
     def _reading(self, plan: Plan, summit: Summit, seen: Survey) -> Reading:
         uniform = (summit.coordinates == 0).all()
