@@ -19,25 +19,32 @@ def cells_of(path, kind):
 
 @pytest.fixture
 def run(monkeypatch, quick_compilation):
-    """Runs a notebook with other values for the sizes in its first cell, and gives its names."""
+    """Runs a notebook with other values for the sizes in its first cell, and gives its names.
+
+    It leaves out any cell that holds the text `without`.
+    """
     plt.switch_backend("agg")
     monkeypatch.setattr(plt, "show", plt.close)
 
-    def run(name, **sizes):
+    def run(name, without=None, **sizes):
         first, *rest = ("".join(c["source"]) for c in cells_of(FOLDER / f"{name}.ipynb", "code"))
         scope = {}
         exec(first, scope)
         assert set(sizes) <= set(scope)
         scope |= sizes
         for number, source in enumerate(rest, 2):
-            exec(compile(source, f"{name}, cell {number}", "exec"), scope)
+            if without is None or without not in source:
+                exec(compile(source, f"{name}, cell {number}", "exec"), scope)
         return scope
 
     return run
 
 
-def test_quickstart_lowers_both_errors(capsys):
-    runpy.run_path(str(FOLDER / "quickstart.py"))
+@pytest.mark.parametrize("units", ["1200", pytest.param("1_000_000", marks=pytest.mark.thorough)])
+def test_quickstart_lowers_both_errors(capsys, quick_compilation, units):
+    source = (FOLDER / "quickstart.py").read_text("utf-8")
+    assert source.count("1_000_000") == 1
+    exec(source.replace("1_000_000", units), {})
     errors = re.findall(r"([\d.]+) before shrinkage, ([\d.]+) after", capsys.readouterr().out)
     assert len(errors) == 2
     assert all(float(after) < float(before) for before, after in errors)
@@ -82,10 +89,15 @@ def test_discovered_genes_are_large_and_significant(run):
 
 
 def test_shrunken_rates_predict_the_next_year(run):
-    found = run("3_ranking_rates", COUNTIES=500)
+    found = run("3_ranking_rates", without="top_probability", COUNTIES=500)
     (raw_error, error), (raw_top, top) = found["check"].to_numpy()
     assert error < raw_error
     assert top > raw_top
+
+
+@pytest.mark.thorough
+def test_chances_of_the_top_add_up_to_its_length(run):
+    found = run("3_ranking_rates", COUNTIES=500)
     assert abs(found["table"]["in top"].sum() - found["TOP"]) < 0.1
 
 
@@ -97,9 +109,9 @@ def test_gradient_descent_through_a_fit_finds_the_slope(run):
 
 
 def test_fits_in_memory_and_in_batches(run):
-    found = run("5_ten_million_units", UNITS=1000, BATCHES=2, BATCH_UNITS=500)
+    found = run("5_ten_million_units", UNITS=1200, BATCHES=2, BATCH_UNITS=600)
     assert found["fit"].converged
     assert found["streamed"].converged
-    assert found["streamed"].units == 1000
+    assert found["streamed"].units == 1200
     assert found["error"] < 0.7 * found["raw_error"]
     assert found["sure"] > 0
