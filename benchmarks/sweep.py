@@ -70,6 +70,10 @@ class Pair(NamedTuple):
     sizes: dict = SMALL
     covariate: bool = False
 
+    @property
+    def title(self):
+        return f"{self.model} {self.name}"
+
 
 def _plain(model, family, certify, *rest, **options):
     arguments = ", ".join(f"{name}={value!r}" for name, value in options.items())
@@ -79,9 +83,22 @@ def _plain(model, family, certify, *rest, **options):
     return pair._replace(covariate=linear)
 
 
-def _at_null(model, family, certify, *rest, **options):
-    name = _plain(model, family, certify, 0, loc="null", **options).name.replace("'", "")
-    return Pair(model, name, lambda _, null: family(loc=null, **options), certify, *rest)
+def _at_null(model, family, certify, *rest):
+    name = f"{family.__name__}(loc=null)"
+    return Pair(model, name, lambda _, null: family(loc=null), certify, *rest)
+
+
+def _on_ladder(model, family, *rest, free=False, **options):
+    """With 15 given scales, since the default ones are compiled afresh for each number of them."""
+
+    def make(units, null):
+        estimates, errors = units.estimates()
+        widest = 2 * np.abs(estimates - (np.median(estimates) if free else null)).max()
+        scales = np.geomspace(errors.min() / 3, max(widest, errors.min()), 15)
+        return family(loc=None if free else null, scales=scales, **options)
+
+    given = [f"loc={None if free else 'null'}", "scales", *(f"{n}={v}" for n, v in options.items())]
+    return Pair(model, f"{family.__name__}({', '.join(given)})", make, check.mixture, *rest)
 
 
 def _on_quantiles(family, certify, count):
@@ -102,17 +119,18 @@ PAIRS = [
     _plain("normal", fam.Normal, check.normal, 100, ANY),
     _plain("normal", fam.Normal, check.normal, 40, reml=True),
     _plain("normal", fam.Normal, check.normal, 40, loc=eb.Linear()),
-    _at_null("normal", fam.PointNormal, check.spiked, 80, ANY),
+    _at_null("normal", fam.PointNormal, check.spiked, 80),
     _plain("normal", fam.PointNormal, check.spiked, 50, loc=None),
     _at_null("normal", fam.PointLaplace, check.spiked, 50),
     _plain("normal", fam.PointLaplace, check.spiked, 40, loc=None),
     _at_null("normal", fam.PointExponential, check.spiked, 40),
     _plain("normal", fam.PointExponential, check.spiked, 40, loc=None),
-    _at_null("normal", fam.ScaleMixture, check.mixture, 70, ANY),
-    _at_null("normal", fam.ScaleMixture, check.mixture, 30, null_weight=10),
-    _plain("normal", fam.ScaleMixture, check.mixture, 25, loc=None),
-    _at_null("normal", fam.Unimodal, check.mixture, 40),
-    _plain("normal", fam.Unimodal, check.mixture, 20, loc=None),
+    _at_null("normal", fam.ScaleMixture, check.mixture, 12, TINY),
+    _on_ladder("normal", fam.ScaleMixture, 88, null_weight=10),
+    _on_ladder("normal", fam.ScaleMixture, 25, free=True),
+    _at_null("normal", fam.Unimodal, check.mixture, 3, TINY),
+    _on_ladder("normal", fam.Unimodal, 37),
+    _on_ladder("normal", fam.Unimodal, 20, TINY, free=True),
     _plain("normal", fam.SmoothNPMLE, check.mixture, 50),
     _plain("normal", fam.LogSpline, check.log_spline, 50),
     Pair(
@@ -128,7 +146,7 @@ PAIRS = [
     _plain("poisson", fam.Gamma, check.conjugate, 100, ANY),
     _plain("poisson", fam.Gamma, check.conjugate, 30, mean=eb.Linear()),
     _plain("poisson", fam.LogSpline, check.log_spline, 35),
-    _plain("binomial", fam.NPMLE, check.discrete, 100, ANY),
+    _plain("binomial", fam.NPMLE, check.discrete, 100),
     _plain("binomial", fam.Beta, check.conjugate, 100),
     _plain("binomial", fam.LogSpline, check.log_spline, 35),
     _plain("variance", fam.NPMLE, check.discrete, 80),
@@ -142,8 +160,8 @@ PAIRS = [
     _plain("vector", fam.MultivariateNormal, check.vector_normal, 40),
     # These need quadrature.
     _at_null("student", fam.PointNormal, check.spiked, 10, TINY),
-    _at_null("student", fam.ScaleMixture, check.mixture, 8, TINY),
-    _at_null("poisson", fam.Unimodal, check.mixture, 8, TINY),
+    _on_ladder("student", fam.ScaleMixture, 8, TINY),
+    _on_ladder("poisson", fam.Unimodal, 8, TINY),
     _plain("custom", fam.Normal, check.normal, 8, TINY),
 ]
 PAIRS[0] = PAIRS[0]._replace(count=2000 - sum(pair.count for pair in PAIRS[1:]))
@@ -194,7 +212,7 @@ def _draw_units(model, rng, effects, noise):
         return Units(model, scale * np.exp(natural) * rng.chisquare(df) / df, df), scale
     null = scale * rng.choice([-1, 1]) * 10 ** rng.uniform(0, 6) if rng.random() < 0.3 else 0.0
     if model == "vector":
-        size = 2
+        size = 2  # Each dimension is compiled afresh.
         axes = scale * 10 ** rng.uniform(-2, 2, size)
         theta = np.stack([effects, rng.permutation(effects)], axis=1) @ rng.normal(size=(2, size))
         factor = noise[:, None, None] * (
@@ -229,7 +247,7 @@ def problem(index, seed=0):
     units, null = _draw_units(pair.model, rng, effects, noise)
     kind, weights = _draw_weights(rng, n)
     description = (
-        f"{pair.model} {pair.name}, N={n}, {shape}, noise over {decades:g} decades, "
+        f"{pair.title}, N={n}, {shape}, noise over {decades:g} decades, "
         f"largest value {np.abs(units.observed).max():.1e}, weights {kind}"
     )
     return Problem(units, weights, dose, pair.family(units, null), description)
@@ -285,18 +303,15 @@ def outcome(index, seed=0):
 def sweep(indices, seed=0):
     """Counts of the outcomes. Prints a line for each pair and for each fit that failed."""
     counts = Counter()
-    for model, of_model in groupby(indices, lambda index: PAIR_OF[index].model):
-        for name, group in groupby(of_model, lambda index: PAIR_OF[index].name):
-            own, start = Counter(), time.process_time()
-            for index in group:
-                result, remark = outcome(index, seed)
-                own[result] += 1
-                if result != "converged":
-                    print(f"  {index}: {result}: {problem(index, seed).description}. {remark}")
-            seconds, counts = time.process_time() - start, counts + own
-            print(
-                f"{model} {name}: {own['converged']} of {own.total()}, {seconds:.0f} s", flush=True
-            )
+    for name, group in groupby(indices, lambda index: PAIR_OF[index].title):
+        own, start = Counter(), time.process_time()
+        for index in group:
+            result, remark = outcome(index, seed)
+            own[result] += 1
+            if result != "converged":
+                print(f"  {index}: {result}: {problem(index, seed).description}. {remark}")
+        seconds, counts = time.process_time() - start, counts + own
+        print(f"{name}: {own['converged']} of {own.total()}, {seconds:.0f} s", flush=True)
     return counts
 
 
@@ -306,7 +321,7 @@ def chosen(pattern="", each=None):
     return [
         index
         for pair, start in zip(PAIRS, starts, strict=False)
-        if pattern in f"{pair.model} {pair.name}"
+        if pattern in pair.title
         for index in range(start, start + pair.count)[:each]
     ]
 

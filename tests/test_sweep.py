@@ -16,8 +16,8 @@ import likelihoods as lk
 import sweep
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
-QUICK = ["normal NPMLE()", "normal PointNormal(loc=None)", "poisson Gamma()", "binomial Beta()"]
-NAMES = [f"{pair.model} {pair.name}" for pair in sweep.PAIRS]
+QUICK = ["normal NPMLE()", "poisson Gamma()"]
+NAMES = [pair.title for pair in sweep.PAIRS]
 
 
 def small(name, count):
@@ -30,6 +30,16 @@ def small(name, count):
 def test_random_problems_converge_truly(name):
     outcomes = {index: sweep.outcome(index) for index in small(name, 10)}
     assert set(outcomes.values()) == {("converged", "")}, outcomes
+
+
+def test_a_log_spline_leaves_the_uniform_prior_if_a_slope_beats_the_penalty():
+    assert sweep.PAIR_OF[923].title == "normal LogSpline()"
+    assert sweep.outcome(923) == ("converged", "")
+
+
+def test_a_custom_family_converges_on_a_huge_scale():
+    assert sweep.PAIR_OF[1016].title == "normal Custom(normal)"
+    assert sweep.outcome(1016) == ("converged", "")
 
 
 def test_problems_depend_only_on_seed_and_index():
