@@ -27,7 +27,7 @@ class Model(NamedTuple):
 
 
 def _units(coordinates: Array) -> Array:
-    """What counts as a step of 1. A user's parameters are not scaled to the data, and may be huge."""
+    """What counts as a step of 1. A user's parameters are unscaled, and may be huge."""
     xp = namespace()
     return xp.maximum(xp.abs(coordinates) / _ORDINARY_SIZE, 1.0)
 
