@@ -164,31 +164,5 @@ def interfaces(options):
             print(f"| {name} | {n:.0e} | {first:.2f} | {1000 * warm:.1f} |", flush=True)
 
 
-def device(options):
-    """Data that starts on the default device, checked against the same fit on the CPU."""
-    print("| N | fit, s | dense pass, s | passes | mean and sd, s |\n" + "|---" * 5 + "|")
-    for n in int(options.units) // 10, int(options.units), int(options.units) * 10:
-        columns = tuple(map(jnp.asarray, simulate("normal", "sparse", n, options.seed)))
-        seconds, fit = best_time(lambda c=columns: eb.fit(eb.NormalData(*c), NPMLE(GRID_SIZE)))
-        data = eb.NormalData(*columns)
-
-        def moments(fit=fit, data=data):
-            post = fit.posterior(data)
-            return post.mean(), post.sd()
-
-        summarising, result = best_time(moments)
-        assert fit.converged
-        if n < options.units:
-            host = jax.device_put(data, jax.devices("cpu")[0])
-            np.testing.assert_allclose(
-                result, moments(eb.fit(host, NPMLE(GRID_SIZE)), host), atol=2e-3
-            )
-        unit = dense_pass_seconds("normal", columns, fit.prior.atoms)
-        print(
-            f"| {n:.0e} | {seconds:.3f} | {unit:.4f} | {seconds / unit:.1f} | {summarising:.4f} |",
-            flush=True,
-        )
-
-
 if __name__ == "__main__":
-    run_parts(__doc__, [peer, large, posterior, interfaces], [device], units=1e7, peer_units=1e5)
+    run_parts(__doc__, [peer, large, posterior, interfaces], units=1e7, peer_units=1e5)

@@ -70,7 +70,8 @@ def best_time(function, repeats=3):
 
 def dense_pass_seconds(model, columns, grid):
     """log(exp(shifted) @ w) over all rows in float64, compiled, in blocks."""
-    block = 1024 if jax.default_backend() == "cpu" else min(2**19, len(columns[0]))
+    elements = 300 * (1024 if jax.default_backend() == "cpu" else 2**19)
+    block = min(elements // len(grid), len(columns[0]))
 
     @jax.jit
     def dense_pass(blocks, grid, weights):

@@ -10,7 +10,7 @@ from ._numerics.arrays import as_number
 from ._numerics.precision import in_float64
 from ._numerics.pytree import Array, Record, Tree
 from ._numerics.staging import is_traced
-from .data import NormalData, StudentData
+from .data import MultivariateNormalData, NormalData, StudentData
 from .data.base import Data
 from .data.batches import from_batches, is_source, numbered
 from .decisions.intervals import WIDENED, evidence_of
@@ -117,6 +117,12 @@ class Fit(Record):
         allow for the prior having been estimated, as in `select`. Needs concrete input.
         """
         table = dict(zip(_COLUMNS[:4], self._widened(data, level), strict=True))
+        if isinstance(data, MultivariateNormalData) and null is None:
+            return {
+                f"{name}_{j}": part[:, j]
+                for j in range(data.x.shape[1])
+                for name, part in table.items()
+            }
         if null is None and not isinstance(data, NormalData | StudentData):
             return table
         thresholds = {"null": 0.0 if null is None else null}
@@ -165,10 +171,14 @@ class Fit(Record):
         posterior = Posterior(self.prior, data, _fitted=True)
         level = posterior._argument("level", level, probability=True)
         own, shared = (level, None) if level.ndim else (None, level)
-        return posterior._run(WIDENED, own, (evidence_of(self), shared))  # type: ignore[arg-type]
+        return posterior._run(WIDENED, own, (evidence_of(self), shared))
 
     def _rates(self, data: Data, thresholds: dict[str, Any]) -> Rates:
         check_pair(self.prior, data)
+        if isinstance(data, MultivariateNormalData):
+            raise ValueError(
+                "data: error rates need a θ that is one number; fit that coordinate alone"
+            )
         if is_traced(self, data, thresholds):
             raise ValueError(
                 "select and summary choose among models, which cannot be traced; call them outside "

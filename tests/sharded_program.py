@@ -104,7 +104,7 @@ if TASK == "fits":
 elif TASK == "gradient":
     gradients(F.Normal(), lambda f: f)
 elif TASK == "traced":
-    gradients(F.NPMLE(40), jax.jit)
+    gradients(F.NPMLE(100), jax.jit)
 elif TASK == "explicit":
     fits(F.NPMLE())
     with jax.set_mesh(mesh):

@@ -23,9 +23,13 @@ pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 
 @pytest.fixture(autouse=True)
-def small_pieces_never_joined(monkeypatch):
+def small_pieces(monkeypatch):
     monkeypatch.setattr(columns, "PIECE", 2**14)
-    monkeypatch.delattr(columns.Column, "__array__")
+
+
+@pytest.fixture
+def never_joined(monkeypatch):
+    monkeypatch.setattr(columns.Column, "__array__", lambda *_, **__: pytest.fail("read whole"))
 
 
 def assert_same(fit, expected, source, data):
@@ -49,7 +53,7 @@ def assert_same(fit, expected, source, data):
     ],
     ids=lambda family: type(family).__name__,
 )
-def test_batches_match_one_array(family):
+def test_batches_match_one_array(family, never_joined):
     x, weights = np.where(np.arange(N) % 97, X, np.nan), np.arange(N) % 3
 
     def batch(rows):
@@ -86,7 +90,7 @@ def test_parquet(tmp_path):
     assert_allclose(whole["svalue"], expected.summary(data)["svalue"], atol=1e-3)
 
 
-def test_memory_maps_of_any_type_stay_on_disk(tmp_path):
+def test_memory_maps_of_any_type_stay_on_disk(tmp_path, never_joined):
     counts = np.tile(np.random.default_rng(1).poisson(np.exp(Z[:, 0])), 25)
     np.save(path := tmp_path / "counts.npy", counts.astype(np.int16))
     expected = eb.fit(eb.PoissonData(counts))

@@ -206,3 +206,23 @@ def test_bad_requests():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("family", [F.Normal(), F.NPMLE()], ids=["Normal", "NPMLE"])
+def test_vector_intervals_cover_each_coordinate(family):
+    rng = np.random.default_rng(8)
+    theta = effects(rng, "sparse", 600)[:, None] * [1, 0.5] + [0, 1] * rng.normal(size=(600, 1))
+    data = eb.MultivariateNormalData(rng.normal(theta), se=1.0)
+    fit = eb.fit(data, family)
+    table = pd.DataFrame(fit.summary(data))
+    assert covered(fit.interval(data), theta).mean(axis=0).min() > 0.93
+    assert (table.upper_1 - table.lower_1).mean() < 0.9 * 3.92
+
+
+def test_an_interval_does_not_depend_on_the_other_units_asked_about():
+    rng = np.random.default_rng(9)
+    data = normal_data(rng, rng.normal(size=50), covariates=rng.normal(size=(50, 2)))
+    fit = eb.fit(data, F.Normal(eb.Linear()))
+    ends = [fit.interval(next(data.batches(size)))[0][0] for size in (1, 2, 50)]
+    np.testing.assert_allclose(ends, ends[0], rtol=1e-12)

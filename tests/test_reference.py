@@ -209,3 +209,26 @@ def test_effects_in_proportion_to_their_errors(path):
     fit = eb.fit(data, families.LocationScale(base, loc=0, scale=data.se))
     assert abs(fit.log_likelihood - answer["loglik"]) < 1e-5
     assert_posterior(fit.posterior(data), answer, 1e-4)
+
+
+@answers("prostate.ash_normal")
+def test_s_values_and_q_values(path):
+    answer, data = load(path)
+    post = eb.posterior(stored_prior(answer, data), data)
+    table = eb.fit(data, families.ScaleMixture(loc=0, null_weight=10)).summary(data)
+    for name in "svalue", "qvalue":
+        expected = answer["posterior"][name]
+        assert_allclose(getattr(post, name)()[answer["index"]], expected, atol=1e-6)
+        assert_allclose(table[name][answer["index"]], expected, atol=1e-3)
+
+
+@answers("bcg.*")
+def test_standard_errors(path):
+    answer, data = load(path)
+    loc = Linear() if data.covariates is not None else None
+    fit = eb.fit(data, families.Normal(loc, reml=answer["estimator"] == "reml"))
+    errors, extra = fit.standard_errors(), answer["extra"]
+    assert_allclose(
+        list(errors["loc"].values()) if loc else [errors["loc"]], extra["coef_se"], 1e-6
+    )
+    assert_allclose(2 * fit.parameters["scale"] * errors["scale"], extra["tau2_se"], 1e-6)

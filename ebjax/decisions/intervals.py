@@ -20,10 +20,12 @@ import numpy as np
 from .._numerics.gaussian import normal_tails
 from .._numerics.pytree import Array, Tree
 from .._numerics.special import exp, root
+from ..data import MultivariateNormalData
 from ..data.base import Data, ScaledData
 from ..data.peak import likelihood_peak
 from ..dist.base import moments
 from ..dist.law import Law
+from ..dist.vector import ByCoordinate
 from ..posterior.bayes import FromUnit
 from ..posterior.update import Unit
 
@@ -31,6 +33,7 @@ from ..posterior.update import Unit
 # They are set to cover in benchmarks/decisions.py, at values of --scale from 0.5 to 4.
 _FLOOR, _BY_ROOT, _BY_PARAMETER = 0.14, 1.5, 2.0
 _WEIGHTS_COUNT_AS = 8
+_BY_COORDINATE = ByCoordinate(moments)
 
 
 class Evidence(NamedTuple):
@@ -57,6 +60,12 @@ def evidence_of(fit: Any) -> Evidence:
     )
 
 
+def _doubt(rarity: Array, fit: Evidence) -> Array:
+    """(h / noise)² without its floor. `rarity` is the log of N / n."""
+    scarcity = exp(jnp.where(rarity < 200, rarity, 200.0)) / fit.units
+    return _BY_ROOT * root(scarcity) + _BY_PARAMETER * fit.parameters * scarcity
+
+
 def _widened(
     mean: Array,
     sd: Array,
@@ -69,7 +78,7 @@ def _widened(
 ) -> tuple[Array, Array]:
     """The centre and sd of θ once h is allowed for. `precision` is 1 / se."""
     kept = jnp.where(sd * precision < 1, (sd * precision) ** 2, 1.0)
-    doubt += floor * (1 - kept)
+    doubt = doubt + floor * (1 - kept)
     odds = doubt * (noise * precision) ** 2
     added = noise * root(doubt / (1 + odds) * (1 - kept + roughness * kept / (1 + odds)))
     return mean + odds / (1 + odds) * (estimate - mean), jnp.hypot(sd, added)
@@ -109,9 +118,7 @@ def _approximate(
     known = jnp.isfinite(centre) & jnp.isfinite(sd)
     centre, sd = jnp.where(known, centre, estimate), jnp.where(known, sd, width)
 
-    rarity = jnp.where(usable, peak - unit.log_marginal, 0.0)
-    scarcity = exp(jnp.where(rarity < 200, rarity, 200.0)) / fit.units
-    doubt = _BY_ROOT * root(scarcity) + _BY_PARAMETER * fit.parameters * scarcity
+    doubt = _doubt(jnp.where(usable, peak - unit.log_marginal, 0.0), fit)
     precision = usable / jnp.where(usable, width, 1.0)
     centre, sd = _widened(
         centre,
@@ -127,19 +134,37 @@ def _approximate(
     return _Normal(jnp.where(exact, estimate, centre), sd, ends)
 
 
+def _approximate_vector(
+    unit: Unit, model: Any, row: Tree, informative: Array, fit: Evidence
+) -> _Normal:
+    """Each coordinate on its own. One that was not observed has the posterior's sd as its noise."""
+    (mean, sd), errors = _BY_COORDINATE(unit.posterior, None, None), model._errors(*row)
+    usable = informative & (errors < jnp.inf)
+    doubt = _doubt(jnp.where(informative, model._log_peak(*row) - unit.log_marginal, 0.0), fit)
+    estimate, noise = jnp.where(usable, row[0], mean), jnp.where(usable, errors, sd)
+    precision = usable / jnp.where(usable, errors, 1.0)
+    return _Normal(
+        *_widened(mean, sd, estimate, precision, noise, fit.roughness, doubt, _FLOOR),
+        [-jnp.inf, jnp.inf],
+    )
+
+
 def _interval(
     unit: Unit, prior: Law, model: Data, row: Tree, informative: Array, level: Array, shared: Tree
 ) -> tuple[Array, ...]:
     # One level for all units is inverted once.
     fit, level = shared[0], shared[1] if level is None else level
     z = math.sqrt(2) * jax.lax.erf_inv(jnp.where(level < 1, level, 0.5))
-    centre, sd, ends = _approximate(unit, prior, model, row, informative, z, fit, _FLOOR)
+    if vector := isinstance(model, MultivariateNormalData):
+        centre, sd, ends = _approximate_vector(unit, model, row, informative, fit)
+    else:
+        centre, sd, ends = _approximate(unit, prior, model, row, informative, z, fit, _FLOOR)
     reach = jnp.where(level < 1, z * sd, jnp.inf)
     lower, upper = (jnp.clip(centre + side * reach, *ends) for side in (-1, 1))
     if isinstance(model, ScaledData):
         lower, upper = model._from_scale(lower), model._from_scale(upper)
     undefined = jnp.where((level >= 0) & (level <= 1), 0.0, jnp.nan)
-    mean, sd = moments(unit.posterior, None, None)
+    mean, sd = (_BY_COORDINATE if vector else moments)(unit.posterior, None, None)
     return mean, sd, lower + undefined, upper + undefined
 
 

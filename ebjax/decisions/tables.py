@@ -4,15 +4,14 @@ import numpy as np
 
 from .._numerics.pytree import Array
 from ..data.base import Data
-from ..posterior.running import list_weights, running_means
+from ..posterior.running import list_rates, list_weights, running_means
 from .rates import Rates
 
 
 def sign_columns(rates: Rates, data: Data) -> dict[str, Array]:
-    weights = list_weights(data)
-    columns = {"lfsr": rates.error, "svalue": running_means(rates.error, weights)}
+    columns = {"lfsr": rates.error, "svalue": list_rates(rates.error, data)}
     if rates.at_null is not None:
-        columns |= {"lfdr": rates.at_null, "qvalue": running_means(rates.at_null, weights)}
+        columns |= {"lfdr": rates.at_null, "qvalue": list_rates(rates.at_null, data)}
     return columns
 
 

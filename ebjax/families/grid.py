@@ -19,7 +19,7 @@ from .._numerics.arrays import as_array
 from .._numerics.cells import PHASE, Lattice, group
 from .._numerics.pytree import Array, Record, Tree
 from .._numerics.staging import bincount, fetch, is_eager, namespace, round_up, scatter_max
-from .._numerics.units import Rows
+from .._numerics.units import Rows, map_lazily, reduce_units
 from ..data.base import Data, ScaledData
 from ..data.multivariate import NEEDS_VECTORS, MultivariateNormalData
 from ..solvers.compression import SLOTS
@@ -94,23 +94,23 @@ def moved_to(grid: Array, atoms: Array, weights: Array) -> Array:
     return bincount(order[nearest], weights, len(grid))
 
 
-def _range(model: ScaledData, rows: Rows) -> tuple[Array, Array]:
-    """The survey's `low` and `high`, with a derivative."""
-    block, positions, _, _ = locate(model, rows)
-    ends = (jnp.where(block.weights > 0, sign * positions, jnp.inf).argmin() for sign in (1, -1))
-    low, high = (model._locate(*(column[end] for column in block.columns))[0] for end in ends)
-    return low, high
-
-
-def _regrown(model: Any, rows: Rows, origin: tuple[Array, Array]) -> Array:
-    shares, fixed = origin
-    return model._from_scale(
-        jnp.where(jnp.isnan(shares), fixed, _between(*_range(model, rows), jnp.nan_to_num(shares)))
+def _extremes(model: ScaledData, block: Rows) -> tuple[Array, Array]:
+    block, positions, _, _ = locate(model, block)
+    return jnp.where(block.weights > 0, positions, jnp.inf), jnp.where(
+        block.weights > 0, positions, -jnp.inf
     )
 
 
-def _between(low: Array, high: Array, shares: Array) -> Array:
-    return namespace().where(shares == 1, high, low + shares * (high - low))
+def _regrown(model: Any, rows: Rows, origin: tuple[Array, Array]) -> Array:
+    """From the survey's `low` and `high`, found again with a derivative."""
+    xp, (shares, fixed), ends = namespace(), origin, map_lazily(_extremes, model, rows)
+    low, high = reduce_units(_range, lambda a, b: (min(a[0], b[0]), max(a[1], b[1])), ends)
+    between = xp.where(shares == 1, high, low + xp.nan_to_num(shares) * (high - low))
+    return model._from_scale(xp.where(xp.isnan(shares), fixed, between))
+
+
+def _range(ends: tuple[Array, Array]) -> tuple[Array, Array]:
+    return ends[0].min(), ends[1].max()
 
 
 class _Demand(NamedTuple):

@@ -1,13 +1,12 @@
 """The nonparametric maximum likelihood estimate of a prior, with atoms or bumps on a fixed grid."""
 
-import math
 from typing import Any
 
 import jax
 
 from .._numerics.arrays import Check, as_number, passes, raise_first
 from .._numerics.pytree import Array, Record, Tree
-from .._numerics.staging import fetch, is_traced, namespace
+from .._numerics.staging import is_traced, namespace
 from .._numerics.units import Rows, resident
 from ..data import MultivariateNormalData
 from ..data.base import Data, ScaledData
@@ -17,7 +16,7 @@ from ..solvers.weight_terms import WeightTerms
 from .base import Estimate, Fitted
 from .grid import OnGrid, moved_to
 from .links import Scale
-from .pilot import pilot
+from .pilot import Pooled, located
 from .survey import survey
 from .vector_npmle import VectorNPMLE
 from .weights import ComponentLikelihood, MixtureFamily, ModelLayout, Weighing
@@ -117,8 +116,7 @@ class SmoothNPMLE(NPMLE):
         return [] if self.bandwidth is None else [Scale.check("bandwidth", self.bandwidth)]
 
     def _checks(self, model: Data) -> list[Check]:
-        if model._domain != (-math.inf, math.inf):
-            raise ValueError(f"family: {model._outside_domain('SmoothNPMLE')}")
+        model._check_support(self)
         return self._bandwidth_checks()
 
     def _masses(self, prior: Any) -> tuple[Array, Array] | None:
@@ -129,11 +127,9 @@ class SmoothNPMLE(NPMLE):
     def _layout(self, model: Data, rows: Rows, grid: Array) -> "_Smoothed":
         xp, bandwidth = namespace(), self.bandwidth
         if bandwidth is None and isinstance(model, ScaledData):
-            units = pilot(model, rows, model._domain)
-            count = xp.maximum(
-                fetch(xp.where(units.shares > 0, rows.weights, 0.0)).sum(), (units.shares > 0).sum()
-            )
-            bandwidth = units.noise * (4 / count) ** 0.25
+            pooled = Pooled.of(located(model, rows, model._domain))
+            count = xp.maximum(pooled.weight, pooled.units)
+            bandwidth = pooled.finest * (4 * pooled.weight / (count * pooled.squares)) ** 0.25
         if self.bandwidth is None:
             spacing = xp.median(xp.diff(xp.sort(grid))) if len(grid) > 1 else 0.0
             bandwidth = xp.maximum(0.0 if bandwidth is None else bandwidth, spacing / 2)

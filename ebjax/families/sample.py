@@ -8,8 +8,9 @@ import numpy as np
 
 from .._numerics.pytree import Array
 from .._numerics.staging import fetch, is_eager, namespace
-from .._numerics.units import Rows, map_units, take_units
+from .._numerics.units import Rows, overview, take_units
 from ..data.base import Data
+from .pilot import usable_weights
 
 SAMPLE_SIZE = 8192
 _GOLDEN = (5**0.5 - 1) / 2
@@ -27,15 +28,6 @@ def largest(values: Array, count: int) -> Array:
         return jax.lax.top_k(values, count)[1].astype(int)
     index = np.sort(np.argpartition(-values, count - 1)[:count])
     return index[np.argsort(-values[index], stable=True)]
-
-
-def _counted(model: Data, block: Rows) -> Array:
-    return model._screened(block).weights
-
-
-def counted_weights(model: Data, rows: Rows) -> Array:
-    """Each row's weight in a fit."""
-    return fetch(map_units(_counted, model, rows, 1, plain=True))
 
 
 class Sample(NamedTuple):
@@ -68,7 +60,8 @@ class Sample(NamedTuple):
 
 def draw_sample(model: Data, rows: Rows, total_weight: Array) -> Rows:
     """Rows that stand for all of them."""
-    some = Sample.of(counted_weights(model, rows), SAMPLE_SIZE).rows(rows)
+    rows = overview(rows, 128 * SAMPLE_SIZE)
+    some = Sample.of(fetch(usable_weights(model, rows)), SAMPLE_SIZE).rows(rows)
     return some._replace(weights=some.weights * (total_weight / some.weights.sum()))
 
 

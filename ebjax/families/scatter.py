@@ -25,7 +25,8 @@ from .._numerics.staging import bincount, compiled, fetch, is_eager, namespace, 
 from .._numerics.triangular import applied, diagonal, gram, whitener
 from .._numerics.units import Rows, fold_units, map_units, take_units
 from ..data import MultivariateNormalData
-from .sample import SAMPLE_SIZE, Sample, counted_weights, largest, spread_evenly, typical
+from .pilot import usable_weights
+from .sample import SAMPLE_SIZE, Sample, largest, spread_evenly, typical
 
 DEFAULT_SIZE, MAX_DEFAULT_SIZE = 512, 4096
 _POOL = 4096
@@ -123,7 +124,7 @@ def choose_seeds(
     """The seeds, and whether they are too few. With no `size`, concrete data choose it."""
     xp, dimension = namespace(), rows.columns[0].shape[1]
     progress.begin("placing the atoms", rows.size)
-    weights = counted_weights(model, rows)
+    weights = fetch(usable_weights(model, rows))
     sample = Sample.of(weights, max(SAMPLE_SIZE, size or 0))
     if is_eager():
         needed = _size_needed(model, rows, sample, size or MAX_DEFAULT_SIZE)

@@ -16,7 +16,6 @@ from ..dist.law import Component
 from ..posterior.update import update_component
 from ..solvers import EM, Newton, compression, driver
 from ..solvers.mixture import Likelihood, MixtureSolver, Problem
-from ..solvers.penalty import penalised
 from ..solvers.sensitivity import Solved
 from ..solvers.status import Status
 from ..solvers.weight_terms import Layout, weight_optimum
@@ -69,11 +68,14 @@ class Weighing(NamedTuple):
             compress = partial(compression.by_moments, rows, locate, model, seen.frame)
         else:
             compress = partial(compression.by_members, problem)
-        if extra_nulls is None:
-            return driver.solve(problem, compress, solver, init, tol, valid=valid, argument="data")
-        pair = penalised(problem, compress, null, extra_nulls)
-        tol = tol * seen.total_weight / pair[0].total_weight
-        return driver.solve(*pair, solver, init, tol, valid=valid, argument="data", offset=1)
+        if extra_nulls is not None:
+            total = seen.total_weight + extra_nulls
+            penalty = namespace().arange(problem.width) == null, extra_nulls
+            problem, tol = (
+                problem._replace(total_weight=total, penalty=penalty),
+                tol * seen.total_weight / total,
+            )
+        return driver.solve(problem, compress, solver, init, tol, valid=valid, argument="data")
 
     def fitted(
         self, outcome: driver.Outcome, layout: Layout, coarse: Array, context: Tree, **place: Array
@@ -86,7 +88,10 @@ class Weighing(NamedTuple):
         results = layout.results(coordinates[0], outcome.weights)
         solved = Solved(coordinates, outcome.log_likelihood + self.seen.log_peak, results)
         report = Report(outcome.gap, outcome.converged, status, outcome.steps)
-        return solved, (optimum, report._replace(units=self.seen.total_weight, noise=self.seen.noise))
+        return solved, (
+            optimum,
+            report._replace(units=self.seen.total_weight, noise=self.seen.noise),
+        )
 
 
 class ModelLayout(Layout):

@@ -15,6 +15,14 @@ def list_weights(data: Data) -> Array | None:
     return weights
 
 
+def list_rates(rates: Array, data: Data) -> Array:
+    """`running_means` for each column of `rates`."""
+    weights = list_weights(data)
+    if rates.ndim == 1:
+        return running_means(rates, weights)
+    return namespace().stack([running_means(column, weights) for column in rates.T], axis=1)
+
+
 def running_means(rates: Array, weights: Array | None) -> Array:
     """For each unit, the weighted mean of the rates up to its own, all ties included.
 

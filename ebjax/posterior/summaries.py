@@ -1,22 +1,23 @@
 """The lazy posterior, and the marginal likelihood."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._numerics.arrays import Check, raise_first
+from .._numerics.arrays import Check, raise_first, rows_from
 from .._numerics.closure import Closure
+from .._numerics.devices import to_host
 from .._numerics.precision import in_float64
 from .._numerics.pytree import Array, Record, Tree
-from .._numerics.staging import is_eager, is_traced, namespace
+from .._numerics.staging import fetch, is_eager, is_traced, namespace
 from .._numerics.warning import warn
 from ..data import MultivariateNormalData
 from ..data.base import Data, check_data
 from ..dist import Conditional, Discrete, Distribution
-from ..dist.base import Draws, LawSummary, cdf, checked_argument, checked_key, moments, quantile, sf
+from ..dist.base import Draws, cdf, checked_argument, checked_key, moments, quantile, sf
 from ..dist.blend import groups_of
 from ..dist.law import Law
 from ..dist.multivariate import CUBATURE_POINTS
@@ -26,11 +27,13 @@ from .bayes import (
     IMPOSSIBLE,
     INVALID,
     UNSUITABLE,
+    FromUnit,
     Summaries,
     Summary,
     covariates_for,
     for_each_unit,
 )
+from .running import list_rates
 from .vector import as_vector_prior, for_each_vector
 
 
@@ -98,6 +101,14 @@ class Posterior(Record):
             )
         return self._run(_lfdr, own=null)
 
+    def svalue(self, null: Any = 0.0) -> Array:
+        """The mean `lfsr` of all units whose rate is no larger than this one's, by their weights."""
+        return in_float64(list_rates, self.lfsr(null), self.data, like=self.data)
+
+    def qvalue(self, null: Any = 0.0) -> Array:
+        """The mean `lfdr` of all units whose rate is no larger than this one's, by their weights."""
+        return in_float64(list_rates, self.lfdr(null), self.data, like=self.data)
+
     def expect(self, f: Callable[[Array], Array]) -> Array:
         """E[f(θ) | x], for a JAX function `f` of one θ. The result has shape (N, *f's shape)."""
         function = Closure("f", f, jax.ShapeDtypeStruct((), np.float64))
@@ -121,7 +132,8 @@ class Posterior(Record):
         if is_traced(prior, null, self.data.covariates) or not len(self):
             return True
         if isinstance(prior, Conditional):
-            covariates = np.asarray(covariates_for(prior, self.data))[: None if null.ndim else 64]
+            some = self.data if null.ndim else next(self.data.batches(64))
+            covariates = to_host(covariates_for(prior, some))
             prior = prior.given(np.where(np.isnan(covariates), prior.centre, covariates))
         return bool(np.any(prior._evaluate(_has_spike, null)))
 
@@ -141,13 +153,17 @@ class Posterior(Record):
             raise ValueError(f"{name} has shape {array.shape}; it needs () or ({len(self)},)")
         return array
 
-    def _run(
-        self, summary: LawSummary, own: Tree = None, shared: Tree = None, width: int = 0
-    ) -> Tree:
+    def _run(self, summary: Any, own: Tree = None, shared: Tree = None, width: int = 0) -> Tree:
         args = self.prior, self.data, own, shared
-        return in_float64(
-            summarise, *args, like=self.data, summary=summary, width=width, fitted=self._fitted
-        )
+        with rows_from(self.__dict__.get("_first_row", 0)):
+            return in_float64(
+                summarise, *args, like=self.data, summary=summary, width=width, fitted=self._fitted
+            )
+
+    def _counting_from(self, row: int) -> Self:
+        """For a batch, whose errors name rows by their place in the whole data set."""
+        self.__dict__["_first_row"] = row
+        return self
 
 
 class VectorPosterior(Posterior):
@@ -187,9 +203,9 @@ class VectorPosterior(Posterior):
             raise ValueError(f"{name} has shape {array.shape}; it needs (), {shape[1:]} or {shape}")
         return array if array.ndim != 1 else array[None]
 
-    def _run(
-        self, summary: LawSummary, own: Tree = None, shared: Tree = None, width: int = 0
-    ) -> Tree:
+    def _run(self, summary: Any, own: Tree = None, shared: Tree = None, width: int = 0) -> Tree:
+        if isinstance(summary, FromUnit):
+            return super()._run(summary, own, shared, width)
         each = ByCoordinate(summary, ordered=summary in (quantile, _interval))
         return super()._run(each, own, shared, width)
 
@@ -259,7 +275,7 @@ def summarise(
     undefined = summaries.flagged(INVALID | UNSUITABLE | IMPOSSIBLE)
     if is_eager() and summaries.faults.any():
         cause = "is impossible under the prior, so it has no posterior"
-        raise_first([Check(np.asarray(undefined), "data", cause)])
+        raise_first([Check(fetch(undefined), "data", cause)])
         far = summaries.flagged(FAR)
         warn(
             f"{far.sum()} of the units, first row {far.argmax()}, lie far outside the support "

@@ -18,8 +18,8 @@ from ..dist import Discrete, Distribution, MultivariateNormal
 from ..dist.blend import Group
 from ..dist.discrete import VectorDiscrete
 from ..dist.vector import VectorDistribution
-from .bayes import FAR, IMPOSSIBLE, INVALID, Summaries, _on_support
-from .update import _shares
+from .bayes import FAR, IMPOSSIBLE, INVALID, FromUnit, Summaries, _on_support
+from .update import Unit, _shares
 
 
 def as_vector_prior(prior: Distribution, dimension: int, argument: str = "prior") -> Any:
@@ -99,6 +99,9 @@ class _Kernel:
             faults = INVALID * invalid + IMPOSSIBLE * impossible + FAR * far
             if self.summary is None:
                 value = jnp.where(informative, log_kernel + model._log_peak(*row), 0.0)
+            elif isinstance(self.summary, FromUnit):
+                unit = Unit(posterior, log_kernel + model._log_peak(*row), far, impossible)
+                value = self.summary.rule(unit, prior, model, row, informative, own, argument)
             else:
                 value = self.summary(posterior, own, argument)
             return Summaries(value, faults.astype(jnp.int8))

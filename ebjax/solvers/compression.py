@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 
 from .._numerics import progress
@@ -10,12 +9,12 @@ from .._numerics.cells import Cells, Lattice, Locate, group, moment_matched_rows
 from .._numerics.pytree import Array, Tree
 from .._numerics.special import shifted_exp
 from .._numerics.staging import bincount, fetch, is_eager, namespace
-from .._numerics.units import MANY_ROWS, Rows, map_units, pad_like
+from .._numerics.units import MANY_ROWS, Rows, map_units, overview, pad_like, take_units
 from .mixture import Problem
 
 # The axis is stretched where fewer rows than this lie within one likelihood's width.
 _CROWD, _MAX_STRETCH = 5000, 200.0
-SLOTS = 2**13
+SLOTS, _LOCATED_ROWS = 2**13, 2**20
 LARGE_SLOTS, _MAX_SLOTS = 2**16, 2**19
 
 
@@ -81,7 +80,7 @@ def thinned(rows: Rows, size: int) -> Rows:
     taken = xp.diff(xp.floor(xp.cumsum(chance) + 0.5), prepend=0.0) > 0
     kept = nonzero(taken, size)
     share = xp.where(xp.arange(len(kept)) < taken.sum(), weights[kept] / chance[kept], 0.0)
-    columns = fetch(jax.tree.map(lambda column: column[kept], rows.columns))
+    columns = take_units(rows.columns, kept)
     return Rows(columns, share * (weights.sum() / share.sum()))
 
 
@@ -116,6 +115,7 @@ def by_members(problem: Problem, rows: Rows, coarseness: float) -> Rows:
     """
     xp = namespace()
     shared = *problem[:2], [xp.arange(problem.width, dtype=float) ** power for power in range(3)]
+    rows = overview(rows, _LOCATED_ROWS)
     progress.begin("locating", rows.size)
     (centre, width), counts = fetch(map_units(_centre_and_spread, shared, rows, problem.width))
     column, present = centre.astype(int), counts > 0
@@ -126,4 +126,4 @@ def by_members(problem: Problem, rows: Rows, coarseness: float) -> Rows:
     step = 0.1 * coarseness / min(units / 1e5, 100.0) ** 0.27
     slots = min(max(SLOTS, 2 ** (units // 4).bit_length()), _MAX_SLOTS)
     cells = _group(problem.rows, located, _locate_stretched, stretch, Frame(0.0, 1.0), step, slots)
-    return Rows(fetch(jax.tree.map(lambda a: a[cells.member[2]], rows.columns)), cells.weight)
+    return Rows(take_units(rows.columns, cells.member[2]), cells.weight)

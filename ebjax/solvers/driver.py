@@ -3,11 +3,10 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 
 from .._numerics.arrays import Check, raise_first
 from .._numerics.pytree import Array, Tree
-from .._numerics.staging import branch, is_eager, namespace
+from .._numerics.staging import branch, fetch, is_eager, namespace
 from .._numerics.units import Rows, map_units
 from .mixture import Compress, MixtureSolver, Problem, Start
 from .status import Status
@@ -63,11 +62,10 @@ def solve(
     *,
     valid: Array,
     argument: str,
-    offset: int = 0,
 ) -> Outcome:
     """Run `solver` unless the input is invalid.
 
-    An impossible row is blamed on `argument`, whose rows begin at `offset` in the problem.
+    An impossible row is blamed on `argument`.
     """
     xp = namespace()
     start, valid_start = _start(init, problem.width)
@@ -88,5 +86,5 @@ def solve(
     if is_eager() and outcome.status == Status.IMPOSSIBLE_DATA:
         bad = map_units(_impossible, problem[:2], problem.rows, problem.width)
         cause = "has a likelihood that is NaN, infinite, or zero for every atom"
-        raise_first([Check(np.asarray(bad)[offset:], argument, cause)])
+        raise_first([Check(fetch(bad), argument, cause)])
     return outcome

@@ -35,6 +35,9 @@ class Problem(NamedTuple):
     # Where components are points in several dimensions, those points in standard errors.
     # Otherwise, those next to each other in order are alike.
     positions: Array | None = None
+    # A mask of one component, and the multiple of its log weight that is added to the objective.
+    # `total_weight` includes that multiple.
+    penalty: tuple[Array, Array] | None = None
 
     @property
     def width(self) -> int:
@@ -174,4 +177,8 @@ def evaluate(problem: Problem, weights: Array, *, by_row: bool = False) -> Evalu
         in_cache=True,
         plain=not problem.costly,
     )
+    if problem.penalty is not None:
+        is_null, share = problem.penalty[0], problem.penalty[1] / total_weight
+        null = xp.where(share > 0, weights @ is_null, 1.0)
+        totals = totals[0] + share * xp.log(null), totals[1] + is_null * share / null, totals[2]
     return Evaluation(*totals, *(fetch(rows) if by_row else (None, None)))

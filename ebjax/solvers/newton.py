@@ -20,11 +20,12 @@ from .mixture import (
     tabulated,
     unevaluated,
 )
+from .penalty import with_penalty_row
 from .sieve import SHORTLIST, sieve
 from .working_set import Background, Iterate, ascend, begin
 
-# Problems this small are solved as they are. A penalty adds one row.
-_MAX_DIRECT_ROWS, _MAX_SMALL_ELEMENTS = 4096 + 1, 2**21
+# Problems this small are solved as they are.
+_MAX_DIRECT_ROWS, _MAX_SMALL_ELEMENTS = 4096, 2**21
 _EM_STEPS = 5
 _SPARSE_COLUMNS, _WARM_GAP = 64, 1.0
 # Keeps the dense start measurably short of optimal, so that Newton steps replace it by exact zeros.
@@ -72,11 +73,12 @@ class Newton(MixtureSolver):
         return branch(
             (first.evaluation.gap <= tol) | (evaluated & (first.steps >= self.max_steps)),
             lambda: first,
-            lambda: self._solve_directly(problem, again, first.steps, tol),
+            lambda: self._solve_as_it_is(problem, again, first.steps, tol),
         )
 
     def _solve_as_it_is(self, problem: Problem, start: Start, steps: Array, tol: Array) -> Solution:
-        problem = tabulated(problem, problem.rows.size) if _is_small(problem) else problem
+        small, problem = _is_small(problem), with_penalty_row(problem)
+        problem = tabulated(problem, problem.rows.size) if small else problem
         return self._solve_directly(problem, start, steps, tol)
 
     def _solve_scattered(
@@ -143,9 +145,10 @@ class Newton(MixtureSolver):
         """A start on the compressed `rows`. Eagerly, the first steps run on still fewer."""
 
         def on(rows: Rows) -> Problem:
-            padded = problem._replace(rows=pad_like(rows, problem.rows, problem.width))
+            few = with_penalty_row(problem._replace(rows=rows))
+            padded = few._replace(rows=pad_like(few.rows, problem.rows, problem.width))
             small = rows.size * problem.width <= _MAX_SMALL_ELEMENTS
-            return tabulated(padded, rows.size) if small else padded
+            return tabulated(padded, few.rows.size) if small else padded
 
         no_steps = namespace().zeros((), int)
         if not is_eager() or rows.size <= _COARSEN_ABOVE or start.earlier is not None:

@@ -1,4 +1,4 @@
-"""A penalty `extra` · log w_null on mixture weights: one more row that only the null explains."""
+"""A problem's penalty as one more row, which only the null component explains."""
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from .._numerics.pytree import Array, Record, Tree
 from .._numerics.staging import fetch, namespace
 from .._numerics.units import Rows
-from .mixture import Compress, Likelihood, Problem
+from .mixture import Likelihood, Problem
 
 
 class _WithNullRow(Record):
@@ -23,29 +23,23 @@ class _WithNullRow(Record):
         return jnp.where(added, block.weights, counts), jnp.where(added[:, None], own, log_matrix)
 
 
-def penalised(
-    problem: Problem, compress: Compress, null: int, extra: Array
-) -> tuple[Problem, Compress]:
-    xp = namespace()
+def with_penalty_row(problem: Problem) -> Problem:
+    """Newton steps work row by row. This copies the rows, so it is for few of them."""
+    if problem.penalty is None:
+        return problem
+    xp, (is_null, extra), (columns, weights) = namespace(), problem.penalty, fetch(problem.rows)
 
-    def extended(rows: Rows) -> Rows:
-        def prepend(array: Array, first: Array) -> Array:
-            join = jnp if isinstance(array, jax.Array) else xp
-            return join.concatenate([join.full((1, *array.shape[1:]), first, array.dtype), array])
+    def prepend(array: Array, first: Array) -> Array:
+        return xp.concatenate([xp.full((1, *array.shape[1:]), first, array.dtype), array])
 
-        columns = jax.tree.map(lambda column: prepend(column, 0), rows.columns)
+    columns = (
+        jax.tree.map(lambda column: prepend(column, 0), columns),
+        xp.arange(len(weights) + 1) == 0,
+    )
+    return problem._replace(
+        likelihood=_WithNullRow._unchecked(problem.likelihood),
+        components=(problem.components, is_null),
         # Cells that overflowed stay weightless.
-        weight = extra * fetch((rows.weights > 0).any())
-        return Rows((columns, xp.arange(rows.size + 1) == 0), prepend(rows.weights, weight))
-
-    def compress_units(rows: Rows, coarseness: float) -> Rows:
-        units = jax.tree.map(lambda array: array[1:], Rows(rows.columns[0], rows.weights))
-        return extended(compress(units, coarseness))
-
-    return Problem(
-        _WithNullRow._unchecked(problem.likelihood),
-        (problem.components, xp.arange(problem.width) == null),
-        extended(problem.rows),
-        problem.total_weight + extra,
-        problem.needs_shift,
-    ), compress_units
+        rows=Rows(columns, prepend(weights, extra * (weights > 0).any())),
+        penalty=None,
+    )
