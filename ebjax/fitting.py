@@ -12,7 +12,7 @@ from ._numerics.pytree import Array, Record, Tree
 from ._numerics.staging import is_traced
 from .data import MultivariateNormalData, NormalData, StudentData
 from .data.base import Data
-from .data.batches import from_batches, is_source, numbered
+from .data.batches import from_batches
 from .decisions.intervals import WIDENED, evidence_of
 from .decisions.rates import Basis, Rates, error_rates
 from .decisions.tables import selected, sign_columns
@@ -20,7 +20,7 @@ from .describing import described
 from .dist import Distribution
 from .families import NPMLE, Custom, Family
 from .families.base import Flags
-from .posterior import Posterior
+from .posterior import Posterior, posterior
 from .posterior.summaries import check_pair
 from .solvers.base import Solver, announce, checked_tol
 
@@ -81,13 +81,8 @@ class Fit(Record):
         return {name: getattr(self, name) for name in self._fields}
 
     def posterior(self, data: Any) -> Any:
-        """The posterior of fitted or new units: `ebjax.posterior(self.prior, data)`.
-
-        A source of batches gives an iterator with one `Posterior` a batch.
-        """
-        if is_source(data):
-            return (self.posterior(batch)._counting_from(row) for row, batch in numbered(data))
-        return Posterior(self.prior, data, _fitted=True)
+        """The posterior of fitted or new units: `ebjax.posterior(self.prior, data)`."""
+        return posterior(self.prior, data, _fitted=True)
 
     def interval(self, data: Data, level: Any = 0.95) -> tuple[Array, Array]:
         """`(lower, upper)` for each unit's θ, allowing for the prior having been estimated.
@@ -103,7 +98,7 @@ class Fit(Record):
         >>> print(fit.posterior(data).sd()[1], lower[1] < 0 < 15 < upper[1])
         0.0 True
         """
-        return self._widened(data, level)[2:]
+        return self._widened(from_batches(data), level)[2:]
 
     def summary(self, data: Data, level: Any = 0.95, *, null: Any = None) -> dict[str, Array]:
         """A table with one row a unit, in input order, for `pandas.DataFrame` or Polars.
@@ -116,6 +111,7 @@ class Fit(Record):
         `null` is 0 for normal and Student data. Other data get rates only if it is given. The rates
         allow for the prior having been estimated, as in `select`. Needs concrete input.
         """
+        data = from_batches(data)
         table = dict(zip(_COLUMNS[:4], self._widened(data, level), strict=True))
         if isinstance(data, MultivariateNormalData) and null is None:
             return {
@@ -148,7 +144,7 @@ class Fit(Record):
         given = {name: t for name, t in [("above", above), ("below", below)] if t is not None}
         if not given:
             raise ValueError("select needs a threshold: above=, below= or both")
-        fdr = as_number("fdr", fdr)
+        data, fdr = from_batches(data), as_number("fdr", fdr)
         rates = self._rates(data, given)
         if not 0 <= fdr <= 1:
             raise ValueError(f"fdr must be a number from 0 to 1, not {fdr}")
@@ -168,10 +164,10 @@ class Fit(Record):
         return self._source.errors()
 
     def _widened(self, data: Data, level: Any) -> tuple[Array, ...]:
-        posterior = Posterior(self.prior, data, _fitted=True)
-        level = posterior._argument("level", level, probability=True)
+        post = Posterior(self.prior, data, _fitted=True)
+        level = post._argument("level", level, probability=True)
         own, shared = (level, None) if level.ndim else (None, level)
-        return posterior._run(WIDENED, own, (evidence_of(self), shared))
+        return post._run(WIDENED, own, (evidence_of(self), shared))
 
     def _rates(self, data: Data, thresholds: dict[str, Any]) -> Rates:
         check_pair(self.prior, data)

@@ -11,7 +11,7 @@ import pytest
 import ebjax
 
 ROOT = Path(__file__).parents[1]
-PAGES = "interface", "families", "covariates", "derivatives"
+PAGES = sorted(page.stem for page in ROOT.glob("docs/*.md") if b"```python" in page.read_bytes())
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
@@ -19,7 +19,8 @@ def test_pages(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     scope = {}
     exec("\n".join(blocks), scope)
-    assert scope["fit"].converged
+    fits = [value for value in scope.values() if isinstance(value, ebjax.Fit)]
+    assert fits and all(fit.converged.all() for fit in fits)
 
 
 def test_docstrings():

@@ -38,7 +38,9 @@ def rows_from(start: int) -> Iterator[None]:
 
 def raise_first(checks: Iterable[Check], position: str = "row") -> None:
     """Raise for the earliest entry that fails a check. The arrays must be concrete."""
-    found = [(np.argwhere(np.atleast_1d(c.failed))[0], c) for c in checks if np.any(c.failed)]
+    found = [
+        (np.argwhere(np.atleast_1d(c.failed))[0], c) for c in checks if np.count_nonzero(c.failed)
+    ]
     if found:
         index, check = min(found, key=lambda pair: pair[0][0])
         row = index[0] + _FIRST_ROW.get() * (position == "row")

@@ -1,6 +1,7 @@
 """Columns that stay on disk, or wherever their batches come from, and are read a piece at a time."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -17,9 +18,9 @@ def pieces_of(size: int) -> list[slice]:
 
 def aligned(shape: tuple[int, ...]) -> np.ndarray:
     """Empty float64 on a 64-byte boundary, from which XLA reads without copying again."""
-    size = int(np.prod(shape))
+    size = math.prod(shape)
     buffer = np.empty(size + 7)
-    start = -buffer.ctypes.data % 64 // 8
+    start = -buffer.__array_interface__["data"][0] % 64 // 8
     return buffer[start : start + size].reshape(shape)
 
 
@@ -111,7 +112,8 @@ class Stream:
             self.size += len(arrays[0])
             self._trailing = [array.shape[1:] for array in arrays]
         self._reader: Iterator[list[np.ndarray]] = iter(())
-        self._start, self._held = self.size, []
+        self._start = self.size
+        self._held: list[np.ndarray] = []
 
     def columns(self) -> list[Column]:
         return [
@@ -142,7 +144,8 @@ class Stream:
 
 
 def _regrouped(batches: Iterable[list[np.ndarray]]) -> Iterator[list[np.ndarray]]:
-    piece, filled = [], 0
+    piece: list[np.ndarray] = []
+    filled = 0
     for arrays in batches:
         at, size = 0, len(arrays[0])
         while at < size:

@@ -54,7 +54,8 @@ def fold_from_host(
             pending = slice(offset + part.start, offset + part.stop), values
         if pending is not None:
             finish(*pending)
-        return jax.block_until_ready(state)
+        # A stream must not be read faster than it is used.
+        return jax.block_until_ready(state) if count > 1 else state
 
     def finish(part: slice, values: Tree) -> None:
         if keep:
@@ -95,6 +96,8 @@ class _Output:
 
 def _side_by_side(run: Callable[[Any], Tree], jobs: list[Any]) -> list[Tree]:
     """XLA leaves cores idle on cache-sized blocks, and releases the GIL while it works."""
+    if len(jobs) == 1:
+        return [run(jobs[0])]
     device = default_device()
 
     def in_scope(job: Any) -> Tree:

@@ -47,7 +47,7 @@ def _layout(batch: Data) -> dict[str, Any]:
 
 def _same_model(a: Data, b: Data) -> bool:
     (ours, structure), (theirs, other) = jax.tree.flatten(a._model()), jax.tree.flatten(b._model())
-    return structure == other and all(map(np.array_equal, ours, theirs))
+    return len({structure, other}) == 1 and all(map(np.array_equal, ours, theirs))
 
 
 def from_batches(source: Any) -> Data:

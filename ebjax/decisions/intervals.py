@@ -172,7 +172,7 @@ def _masses(
     unit: Unit, prior: Law, model: Data, row: Tree, informative: Array, _: None, shared: Tree
 ) -> Tree:
     fit, thresholds = shared
-    centre, sd, _ = _approximate(unit, prior, model, row, informative, jnp.full((), 2.0), fit, 0.0)
+    centre, sd = _approximate(unit, prior, model, row, informative, jnp.full((), 2.0), fit, 0.0)[:2]
     marks = model._to_scale(thresholds) if isinstance(model, ScaledData) else thresholds
     least = jax.vmap(normal_tails)((marks - centre) / jnp.maximum(sd, 1e-300))
     below, above = jax.vmap(unit.posterior._tails)(thresholds)

@@ -13,6 +13,7 @@ import numpy as np
 from .._numerics.arrays import Check, as_array, raise_first
 from .._numerics.precision import in_float64
 from .._numerics.pytree import Array, Record, Tree
+from .._numerics.special import root
 from .._numerics.staging import is_traced, namespace
 from .._numerics.units import Rows, map_units
 from .law import Law
@@ -161,7 +162,7 @@ def _evaluate(distribution: Distribution, argument: Array, key: Array, *, summar
 def moments(law: Law, _: None, __: None) -> tuple[Array, Array]:
     """The mean and the standard deviation."""
     mean, variance = law._moments()
-    return mean, jnp.where(variance <= 0, 0.0, jnp.sqrt(jnp.where(variance <= 0, 1.0, variance)))
+    return mean, root(jnp.where(variance < 0, 0.0, variance))
 
 
 def _mean(law: Law, _: None, __: None) -> Array:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .._numerics.pytree import Array, Tree
 from .law import Component, Law
@@ -101,7 +102,7 @@ class Blend(Law):
 
 
 def groups_of(law: Any) -> tuple[Group, ...]:
-    return law.groups if hasattr(law, "groups") else (Group(jnp.ones(()), law),)
+    return law.groups if hasattr(law, "groups") else (Group(np.ones(()), law),)
 
 
 def blend(weights: Any, laws: Any) -> Blend:

@@ -88,7 +88,8 @@ class Family(Record):
         solver = checked_solver(solver, self._solvers, type(self).__name__)
         inputs = self, data, self._initial(init), tol
         solved, (optimum, report) = solve_implicitly(
-_fit, _tangents, *inputs, like=data, solver=solver)
+            _fit, _tangents, *inputs, like=data, solver=solver
+        )
         prior, parameters = solved.results
         errors = partial(self._standard_errors, data, solved.coordinates, optimum)
         return Estimate(prior, parameters, solved.log_likelihood, report, errors)

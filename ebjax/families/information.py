@@ -50,7 +50,9 @@ class ExpectedNormal(Terms):
         if not self.restricted:
             return sums[0]
         gram, spread = sums[1:].reshape(2, self.size, self.size)
-        return sums[0] + (jnp.trace(jnp.linalg.solve(gram, spread)) - jnp.linalg.slogdet(gram)[1]) / 2
+        return (
+            sums[0] + (jnp.trace(jnp.linalg.solve(gram, spread)) - jnp.linalg.slogdet(gram)[1]) / 2
+        )
 
 
 def _is_linear(node: Any) -> bool:
@@ -61,7 +63,9 @@ def _is_linear(node: Any) -> bool:
 def _jacobians(terms: Terms, coordinates: Array) -> Tree:
     def parameters(at: Array) -> Tree:
         found = terms.results(at)[1]
-        return jax.tree.map(lambda p: dict(p.items()) if _is_linear(p) else p, found, is_leaf=_is_linear)
+        return jax.tree.map(
+            lambda p: dict(p.items()) if _is_linear(p) else p, found, is_leaf=_is_linear
+        )
 
     return jax.jacfwd(parameters)(coordinates)
 

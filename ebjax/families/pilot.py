@@ -204,4 +204,4 @@ def _pooled(rows: tuple[Array, Array, Array]) -> Pooled:
 def _both_pooled(*parts: Pooled) -> Pooled:
     finest = min(part.finest for part in parts)
     scaled = [(finest / part.finest) ** np.array([0, 0, 2, 2, 4]) * part[1:] for part in parts]
-    return Pooled(finest, *sum(scaled))
+    return Pooled(finest, *np.sum(scaled, axis=0))

@@ -238,13 +238,10 @@ def for_each_unit(
         conditional = isinstance(prior, Conditional)
         common, varying = (prior, [covariates_for(prior, data)]) if conditional else prior._split()  # type: ignore[arg-type]
         every = Rows((rows, varying, own), namespace().broadcast_to(1.0, len(data)))
-        law = (
-            prior
-            if isinstance(prior, Discrete)
-            else _first_law.eval_shape(
-                common, [jax.ShapeDtypeStruct((1, *a.shape[1:]), float) for a in varying]
-            )
-        )
+        law: Any = prior
+        if not isinstance(prior, Law):
+            firsts = [jax.ShapeDtypeStruct((1, *leaf.shape[1:]), float) for leaf in varying]
+            law = _first_law.eval_shape(common, firsts)
         kernel = _Kernel(summary, guarded, checked=is_eager() and not conditional)
         return map_units(
             kernel, (model, common, shared), every, width + cost_of(law, model), plain=discrete

@@ -16,6 +16,7 @@ from .._numerics.staging import fetch, is_eager, is_traced, namespace
 from .._numerics.warning import warn
 from ..data import MultivariateNormalData
 from ..data.base import Data, check_data
+from ..data.batches import is_source, numbered
 from ..dist import Conditional, Discrete, Distribution
 from ..dist.base import Draws, cdf, checked_argument, checked_key, moments, quantile, sf
 from ..dist.blend import groups_of
@@ -210,15 +211,19 @@ class VectorPosterior(Posterior):
         return super()._run(each, own, shared, width)
 
 
-def posterior(prior: Distribution, data: Data) -> Posterior:
+def posterior(prior: Distribution, data: Any, *, _fitted: bool = False) -> Any:
     """The lazy posterior of each unit's θ. The units need not be those that `prior` was fitted to.
+
+    A source of batches, as for `from_batches`, gives an iterator with one `Posterior` a batch.
 
     >>> import ebjax as eb
     >>> prior = eb.dist.Discrete([-1, 1], [0.5, 0.5])
     >>> eb.posterior(prior, eb.NormalData([0.0, 0.5])).mean().round(4)
     array([0.    , 0.4621])
     """
-    return Posterior(prior, data)
+    if not is_source(data):
+        return Posterior(prior, data, _fitted=_fitted)
+    return (Posterior(prior, batch)._counting_from(row) for row, batch in numbered(data))
 
 
 def marginal_log_prob(prior: Distribution, data: Data) -> Array:

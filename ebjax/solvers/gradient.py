@@ -8,7 +8,7 @@ from .._numerics.pytree import Array
 from .._numerics.staging import namespace
 from .ascent import Leap
 from .base import Solver
-from .lbfgs import HANDOVER_GAP, lbfgs
+from .lbfgs import lbfgs
 from .objective import Expansion, Objective
 from .training import Whitened, descend
 
@@ -76,7 +76,7 @@ class Gradient(Solver):
                 found = lbfgs(objective, start, at, whitening, min(self._budget, _LBFGS_STEPS))
                 return *found, xp.full((), xp.inf, float)
             chart, origin = Whitened._unchecked(start, whitening), xp.zeros_like(start)
-            found = descend(objective, chart, origin, HANDOVER_GAP / 10, self._budget, self)
+            found = descend(objective, chart, origin, NEAR_GAP / 100, self._budget, self)
             return *found, xp.full((), NEAR_GAP, float)
 
         return leap

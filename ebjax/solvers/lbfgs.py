@@ -6,11 +6,11 @@ So every family shares one small compiled update, and no likelihood is compiled 
 from typing import Any, NamedTuple
 
 from .._numerics.pytree import Array, Tree
-from .._numerics.staging import branch, compiled, fetch, namespace, while_loop
+from .._numerics.staging import branch, compiled, fetch, is_eager, namespace, while_loop
 from .objective import Expansion, Objective
 
-# From a gap this small, two Newton steps reach the limit of rounding.
-HANDOVER_GAP = 1e-6
+# From a gap this small Newton steps converge quadratically, at the same cost for each.
+_HANDOVER_GAP = 1e-3
 _LONGEST_STEP = 3.0
 
 
@@ -58,7 +58,7 @@ def lbfgs(
             good = (state.loss + at.value > 1e-4 * trial[0] * fall) & xp.isfinite(slope).all()
             # Without curvature along the step the update is undefined, and Newton steps take over.
             curved = (slope - state.slope) @ (point - state.point) > 0
-            done = (slope @ slope / 2 < HANDOVER_GAP) | ~curved
+            done = (slope @ slope / 2 < _HANDOVER_GAP) | ~curved
             moved = _State(point, -at.value, slope, memory, state.steps + 1, done)
             return branch(good, lambda: (0 * trial[0], moved), lambda: (trial[0] / 4, trial[1]))
 
@@ -67,7 +67,9 @@ def lbfgs(
         return while_loop(lambda trial: trial[0] > length / 100, attempt, (length, failed))[1]
 
     origin, slope = xp.zeros_like(start), -at.gradient @ whitening
-    done = ~(slope @ slope / 2 >= HANDOVER_GAP)
+    done = ~(slope @ slope / 2 >= _HANDOVER_GAP)
+    if is_eager() and done:
+        return start, xp.zeros((), int)
     first = _State(origin, -at.value, slope, _blank_memory(origin), xp.zeros((), int), done)
     end = while_loop(lambda state: ~state.done & (state.steps < budget), step, first)
     return start + whitening @ end.point, end.steps
