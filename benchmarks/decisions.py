@@ -27,9 +27,7 @@ def score(ends, theta):
 def coverage(options):
     """Percent covered by fit.interval (by post.interval), and length over the unshrunk length."""
     rng = np.random.default_rng(options.seed)
-    print(
-        "| Data | Prior | Conjugate: 20 | 200 | 10,000 | Length | NPMLE: 20 | 200 | 10,000 | Length |"
-    )
+    print("| Data | Prior | Conjugate: 20 | 200 | 1e4 | Length | NPMLE: 20 | 200 | 1e4 | Length |")
     for model, shape in itertools.product(MODELS, PRIORS):
         cells = [], []
         for units, runs in RUNS.items():

@@ -76,7 +76,8 @@ def multivariate(options):
     # As many kernel values, each of one coordinate.
     floor = dense_pass_seconds("normal", (x[:, 0], se[:, 0]), fit.prior.atoms[:, 0])
     print(
-        f"| N | Fit | Floor | Passes |\n| {len(x):.0e} | {seconds:.2f} | {floor:.3f} | {seconds / floor:.1f} |"
+        "| N | Fit | Floor | Passes |\n"
+        f"| {len(x):.0e} | {seconds:.2f} | {floor:.3f} | {seconds / floor:.1f} |"
     )
 
 

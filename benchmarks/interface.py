@@ -61,6 +61,8 @@ class Cell(NamedTuple):
         return self.rival is not None and self.warm > self.rival.seconds + SMALL_ALLOWANCE
 
     def text(self, size):
+        if math.isnan(self.warm):
+            return self.fault
         times = duration(self.warm)
         if self.rival:
             times = f"**{self.rival.mark}{digits(self.ratio())}×** {times} / {self.rival.time()}"
@@ -135,7 +137,12 @@ def measure(row, mode, saved, options):
         if last and last.units >= ALWAYS_IN_FULL and last.warm * n / last.units > options.longest:
             n = max(size // 10, last.units)
         call = row.call(n, mode, options.seed)
-        first, (warm, result) = best_time(call, 1)[0], warm_time(call)
+        try:
+            first, (warm, result) = best_time(call, 1)[0], warm_time(call)
+        except ValueError as error:
+            print(f"{row.name} {mode} N={size}: {error}", flush=True)
+            cells.append(Cell(n, math.nan, math.nan, "refused"))
+            continue
         found = rivals.at(n, result, warm) if mode == "eager" else []
         cells.append(Cell(n, first, warm, fault_in(result), *found[:1]))
         peers = "".join(f"; {r.name} {r.time()}, difference {r.difference:.2g}" for r in found)

@@ -133,8 +133,8 @@ class Fit(Record):
         between them if `above < below`, and otherwise that one of the two holds. Units with equal
         data are taken or left together, and omitted rows are left.
 
-        The chance of an error comes from the fitted units through a prior that is free to put an atom
-        at each threshold, so it does not depend on the family being right. Needs concrete input.
+        The chance of an error comes from the fitted units through a prior that is free to put an
+        atom at each threshold, so the family need not be right. Needs concrete input.
 
         >>> import ebjax as eb
         >>> data = eb.NormalData([0.3, -0.8, 0.1, 1.1, -0.2, -1.4, 0.6, 6.0, 7.5, -0.5])

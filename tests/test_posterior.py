@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from oracle import MODELS, X, bayes, log_likelihoods, make_data, simulate
+from scipy import stats
 
 import ebjax as eb
 from ebjax.dist import Discrete, PointMass
@@ -139,3 +140,14 @@ def test_impossible_unit():
 def test_errors(call, message):
     with pytest.raises(ValueError, match=message):
         call(eb.posterior(Discrete([-1, 1], [0.5, 0.5]), eb.NormalData(X)))
+
+
+def test_expectations_agree_whether_or_not_the_quick_rule_serves():
+    x, se = np.array([0.3, -2.0, 5.0, 40.0]), np.array([0.5, 1.0, 30.0, 2.0])
+    kept = 100 / (100 + se**2)
+    exact = stats.norm(kept * x, kept**0.5 * se)
+    post = eb.posterior(eb.dist.Normal(0, 10), eb.NormalData(x, se))
+    np.testing.assert_allclose(post.expect(lambda t: t * t), exact.moment(2), rtol=1e-12)
+    folded = stats.foldnorm(abs(exact.mean()) / exact.std(), scale=exact.std()).mean()
+    rough = post.expect(lambda t: jnp.stack([abs(t), t > 12]))
+    np.testing.assert_allclose(rough.T, [folded, exact.sf(12)], rtol=1e-7)

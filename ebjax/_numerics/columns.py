@@ -1,4 +1,4 @@
-"""Columns that stay on disk, or wherever their batches come from, and are read a piece at a time."""
+"""Columns that stay on disk, or at their source, and are read a piece at a time."""
 
 import functools
 import math
@@ -103,7 +103,7 @@ def mapped(array: np.ndarray) -> Column:
 
 
 class Stream:
-    """Several columns that arrive together, in batches of any length. It reads them once to count."""
+    """Columns that arrive together, in batches of any length. It reads them once to count."""
 
     def __init__(self, batches: Callable[[], Iterable[list[np.ndarray]]]) -> None:
         self._batches, self._watch, self.size, self._trailing = batches, _Watch(), 0, []

@@ -1,4 +1,4 @@
-"""Where arrays lie: on the host, on one accelerator, or sharded over a mesh of devices and hosts."""
+"""Where arrays lie: on the host, on one accelerator, or sharded over devices and hosts."""
 
 from collections.abc import Callable
 from typing import Any

@@ -4,8 +4,8 @@ An error rate is a tail area of G at the threshold, where no number of units tel
 just beside it. Taking the worst case would lose most true effects, and a fitted grid or conjugate
 prior guesses wrong. So shapes compete on their evidence, in which an atom is the simpler account.
 
-A shape is a mixture of skewed Student bumps on a mesh. Its coordinates have a standard normal prior.
-Bumps are added while the evidence, from Laplace's method, grows.
+A shape is a mixture of skewed Student bumps on a mesh. Its coordinates have a standard normal
+prior. Bumps are added while the evidence, from Laplace's method, grows.
 """
 
 import math

@@ -5,9 +5,9 @@ normal error of sd h. That moves the posterior a share h² / (h² + se²) of the
 estimate and standard error. Only the posterior's mean and sd enter, so any prior will do.
 
 h² falls with the number of fitted units expected within the width of this unit's likelihood, which
-is all that the fit knew about G there. So an outlier, or a unit alone on its atom, gets its unshrunk
-interval. A floor on h² covers what no number of units reveals: detail finer than the noise, and a
-family of the wrong shape.
+is all that the fit knew about G there. So an outlier, or a unit alone on its atom, gets its
+unshrunk interval. A floor on h² covers what no number of units reveals: detail finer than the
+noise, and a family of the wrong shape.
 """
 
 import math
@@ -29,8 +29,8 @@ from ..dist.vector import ByCoordinate
 from ..posterior.bayes import FromUnit
 from ..posterior.update import Unit
 
-# With n units nearby and p parameters, (h / noise)² is _FLOOR + _BY_ROOT / √n + _BY_PARAMETER · p / n.
-# They are set to cover in benchmarks/decisions.py, at values of --scale from 0.5 to 4.
+# With n units nearby and p parameters, (h / noise)² = _FLOOR + _BY_ROOT / √n + _BY_PARAMETER·p / n.
+# They are set to cover in the simulations of benchmarks/decisions.py, at scales from 0.5 to 4.
 _FLOOR, _BY_ROOT, _BY_PARAMETER = 0.14, 1.5, 2.0
 _WEIGHTS_COUNT_AS = 8
 _BY_COORDINATE = ByCoordinate(moments)

@@ -1,4 +1,4 @@
-"""Values of θ that resolve every unit's likelihood near a threshold, and ever fewer away from it."""
+"""Values of θ that resolve every unit's likelihood near a threshold, and fewer away from it."""
 
 import itertools
 import math

@@ -19,8 +19,8 @@ from ..solvers.status import Status
 from .cautious import Cautious, cautious_prior, chances
 from .intervals import WIDENED_TAILS, Evidence, evidence_of
 
-# In log-likelihood: what a prior that favours the null may lose and still be used, and what one with
-# covariates must gain beyond its number of parameters.
+# In log-likelihood: what a prior that favours the null may lose and still be used, and what one
+# with covariates must gain beyond its number of parameters.
 _ALLOWED_LOSS, _NEEDED_GAIN = 8.0, 4.0
 _STACKED_ROWS, _STACKING_STEPS, _EXTRA_NULLS = 2**16, 100, 5.0
 

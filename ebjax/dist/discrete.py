@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from .._numerics.arrays import Check, as_array
 from .._numerics.pytree import Array, Record
 from .._numerics.triangular import symmetrised
+from .._numerics.trapezoid import Hasty
 from .base import Distribution, finite, weight_checks
 from .blend import Group
 from .law import Atom, Law
@@ -53,9 +54,9 @@ class Discrete(Distribution, Law):
         return _sum(self.weights)
 
     def _expect(self, function: Callable[[Array], Array]) -> Array:
-        held = self.weights > 0
-        # `function` may be undefined where there is no mass.
-        atoms = jnp.where(held, self.atoms, jax.lax.stop_gradient(self.atoms[jnp.argmax(held)]))
+        atoms, held = self.atoms, self.weights > 0
+        if not isinstance(function, Hasty):  # It may be undefined where there is no mass.
+            atoms = jnp.where(held, atoms, jax.lax.stop_gradient(atoms[jnp.argmax(held)]))
         return jnp.tensordot(self.weights, jax.vmap(function)(atoms), 1) / self._total()
 
     def _moments(self) -> tuple[Array, Array]:

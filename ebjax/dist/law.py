@@ -4,13 +4,14 @@ Priors and posteriors are built from components. Summaries are written once agai
 """
 
 from collections.abc import Callable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
 from .._numerics.pytree import Array, Record
 from .._numerics.quadrature import expectation
+from .._numerics.trapezoid import Hasty, hasty_expectation
 from .quantile import invert_cdf
 
 
@@ -67,7 +68,13 @@ class Component(Law):
         raise NotImplementedError
 
     def _expect(self, function: Callable[[Array], Array]) -> Array:
+        if isinstance(function, Hasty) and covers_the_line(type(self)):
+            return hasty_expectation(self, function)
         return expectation(self, function)
+
+
+def covers_the_line(kind: Any) -> bool:
+    return kind._chart_range is Component._chart_range
 
 
 class Atom(Component):

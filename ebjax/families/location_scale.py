@@ -121,7 +121,7 @@ class _Shifting(Rule):
 def _standardised(
     rule: _Shifting, frame: Conditional | None, data: Data, *, estimated: bool
 ) -> Tree:
-    """The rule as used, the data about u, what that takes from the log-likelihood, and the noise."""
+    """The rule as used, the data about u, the change in log-likelihood, and the noise."""
     xp, (rule, frame), model, rows = namespace(), fetch((rule, frame)), data._model(), data._rows()
     seen = survey(data, rows if is_eager() else jax.lax.stop_gradient(rows), constants=False)
     if estimated:  # A normal prior may collapse where the base would not, and any unit serves then.

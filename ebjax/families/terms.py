@@ -8,7 +8,7 @@ from .._numerics.pytree import Array, Tree
 from .._numerics.staging import namespace
 from .._numerics.units import Rows
 from ..dist.law import Law
-from ..solvers.objective import Terms
+from ..solvers.objective import Terms, first_order, second_order
 from .links import Link
 from .smooth import Marginal
 
@@ -64,7 +64,7 @@ class ParametricTerms(Marginal):
 class Restricted(Terms):
     """A normal prior's log-likelihood with the coefficients of `loc` integrated out."""
 
-    finished = True
+    finished, generic = True, False
     inner: ParametricTerms
 
     @property
@@ -74,10 +74,27 @@ class Restricted(Terms):
     def by_unit(self, coordinates: Array, block: Rows) -> tuple[Array, Array]:
         return self.inner.by_unit(coordinates, block)
 
-    def sums(self, coordinates: Array, block: Rows) -> Array:
+    def _information(self, coordinates: Array, block: Rows) -> Array:
         weights, precision, design = self.inner.precisions(coordinates, block)
-        information = (design.T * (weights * precision)) @ design
-        return jnp.append(self.inner.sums(coordinates, block), information)
+        return ((design.T * (weights * precision)) @ design).ravel()
+
+    def sums(self, coordinates: Array, block: Rows) -> Array:
+        return jnp.append(
+            self.inner.sums(coordinates, block), self._information(coordinates, block)
+        )
+
+    def derivatives(self, coordinates: Array, block: Rows, order: int) -> Tree:
+        """The information is constant in the coefficients of `loc`, which come first."""
+        size = self.inner.sizes()["loc"]
+        information = (first_order, second_order)[order - 1](
+            lambda rest: self._information(jnp.append(coordinates[:size], rest), block),
+            coordinates[size:],
+        )
+        pairs = zip(self.inner.derivatives(coordinates, block, order), information, strict=True)
+        return tuple(
+            jnp.concatenate([own, jnp.pad(part, [(0, 0), *[(size, 0)] * (part.ndim - 1)])])
+            for own, part in pairs
+        )
 
     def finish(self, coordinates: Array, sums: Array) -> Array:
         size = self.inner.sizes()["loc"]

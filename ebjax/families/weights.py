@@ -65,7 +65,7 @@ class Weighing(NamedTuple):
         scaled = isinstance(model, ScaledData)
         problem = Problem(likelihood, components, rows, seen.total_weight, not scaled)
         if scaled:
-            compress = partial(compression.by_moments, rows, locate, model, seen.frame)
+            compress = partial(compression.by_moments, rows, locate, model, seen.frame, banded=True)
         else:
             compress = partial(compression.by_members, problem)
         if extra_nulls is not None:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._numerics.arrays import Check, raise_first
+from .._numerics.closure import Closure
 from .._numerics.columns import derived
 from .._numerics.pytree import Array, Tree
 from .._numerics.staging import (
@@ -20,12 +21,13 @@ from .._numerics.staging import (
     round_up,
     with_capacity,
 )
-from .._numerics.units import MANY_ROWS, Rows, map_units
+from .._numerics.trapezoid import NODE_COUNT, Hasty
+from .._numerics.units import MANY_ROWS, Rows, map_units, take_units
 from ..data.base import Data, ScaledData
 from ..dist import Conditional, Discrete, Distribution, Mixture, PointMass
 from ..dist.base import LawSummary
 from ..dist.blend import groups_of
-from ..dist.law import Law
+from ..dist.law import Atom, Law, covers_the_line
 from .update import QUADRATURE_WIDTH, has_closed_form, log_marginal, update
 
 T = TypeVar("T")
@@ -118,6 +120,13 @@ def cost_of(law: Law, model: Data) -> int:
         group.weights.size
         * (1 if has_closed_form(model, type(group.components)) else QUADRATURE_WIDTH)
         for group in groups_of(law)
+    )
+
+
+def _has_quick_rule(law: Law, model: Data) -> bool:
+    kinds = [Atom] if isinstance(law, Discrete) else [type(g.components) for g in groups_of(law)]
+    return all(
+        kind is Atom or (has_closed_form(model, kind) and covers_the_line(kind)) for kind in kinds
     )
 
 
@@ -234,7 +243,7 @@ def for_each_unit(
         if isinstance(prior, Discrete):
             raise_first([_unsuitable_atoms(prior, model)], "atom")
 
-    def run(prior: Distribution, *, guarded: bool) -> Summaries:
+    def run(prior: Distribution) -> Summaries:
         conditional = isinstance(prior, Conditional)
         common, varying = (prior, [covariates_for(prior, data)]) if conditional else prior._split()  # type: ignore[arg-type]
         every = Rows((rows, varying, own), namespace().broadcast_to(1.0, len(data)))
@@ -242,16 +251,34 @@ def for_each_unit(
         if not isinstance(prior, Law):
             firsts = [jax.ShapeDtypeStruct((1, *leaf.shape[1:]), float) for leaf in varying]
             law = _first_law.eval_shape(common, firsts)
-        kernel = _Kernel(summary, guarded, checked=is_eager() and not conditional)
-        return map_units(
-            kernel, (model, common, shared), every, width + cost_of(law, model), plain=discrete
-        )
 
-    if is_eager() and discrete and isinstance(model, ScaledData):
-        quick = _on_support(prior, len(data), partial(run, guarded=False), fitted)
-        if not quick.faults.any():
-            return quick
-    summaries = _on_support(prior, len(data), partial(run, guarded=True), fitted)
+        def over(rows: Rows, *, guarded: bool = True, hasty: bool = False) -> Summaries:
+            kernel = _Kernel(summary, guarded, checked=is_eager() and not conditional)
+            argument = Hasty._unchecked(shared) if hasty else shared
+            cost = (width + cost_of(law, model)) * (NODE_COUNT if hasty and not discrete else 1)
+            return map_units(kernel, (model, common, argument), rows, cost, plain=discrete)
+
+        # A quick pass serves most units, and shows which need the careful one.
+        unguarded = is_eager() and discrete and isinstance(model, ScaledData)
+        hasty = is_eager() and isinstance(shared, Closure) and _has_quick_rule(law, model)
+        if not (unguarded or hasty):
+            return over(every)
+        found = over(every, guarded=not unguarded, hasty=hasty)
+        left = found.faults > 0
+        if hasty:
+            left |= ~(abs(found.values) < np.inf).all(axis=tuple(range(1, found.values.ndim)))
+        if not left.any():
+            return found
+        if isinstance(left, jax.Array):
+            return over(every)
+        index = np.flatnonzero(left)
+        for whole, part in zip(
+            *map(jax.tree.leaves, (found, over(take_units(every, index)))), strict=True
+        ):
+            whole[index] = part
+        return found
+
+    summaries = _on_support(prior, len(data), run, fitted)
     if is_eager() and summaries.flagged(UNSUITABLE).any():
         raise ValueError(f"prior: {model._outside_domain(type(prior).__name__)}")
     if is_eager() and summaries.flagged(INVALID).any():

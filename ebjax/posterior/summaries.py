@@ -17,7 +17,7 @@ from .._numerics.warning import warn
 from ..data import MultivariateNormalData
 from ..data.base import Data, check_data
 from ..data.batches import is_source, numbered
-from ..dist import Conditional, Discrete, Distribution
+from ..dist import Conditional, Discrete, Distribution, Mixture
 from ..dist.base import Draws, cdf, checked_argument, checked_key, moments, quantile, sf
 from ..dist.blend import groups_of
 from ..dist.law import Law
@@ -81,11 +81,15 @@ class Posterior(Record):
 
     def quantile(self, q: Any) -> Array:
         """The smallest θ with `cdf(θ) >= q`."""
-        return self._run(quantile, own=self._argument("q", q, probability=True))
+        return self._run(
+            quantile, self._argument("q", q, probability=True), width=self._search_width()
+        )
 
     def interval(self, level: Any = 0.95) -> tuple[Array, Array]:
         """The equal-tailed credible interval `(lower, upper)`, taking the prior as known."""
-        return self._run(_interval, own=self._argument("level", level, probability=True))
+        return self._run(
+            _interval, self._argument("level", level, probability=True), width=self._search_width()
+        )
 
     def lfsr(self, null: Any = 0.0) -> Array:
         """The local false sign rate min(P(θ <= null | x), P(θ >= null | x))."""
@@ -103,11 +107,11 @@ class Posterior(Record):
         return self._run(_lfdr, own=null)
 
     def svalue(self, null: Any = 0.0) -> Array:
-        """The mean `lfsr` of all units whose rate is no larger than this one's, by their weights."""
+        """The mean `lfsr` of all units whose rate is at most this one's, by their weights."""
         return in_float64(list_rates, self.lfsr(null), self.data, like=self.data)
 
     def qvalue(self, null: Any = 0.0) -> Array:
-        """The mean `lfdr` of all units whose rate is no larger than this one's, by their weights."""
+        """The mean `lfdr` of all units whose rate is at most this one's, by their weights."""
         return in_float64(list_rates, self.lfdr(null), self.data, like=self.data)
 
     def expect(self, f: Callable[[Array], Array]) -> Array:
@@ -137,6 +141,10 @@ class Posterior(Record):
             covariates = to_host(covariates_for(prior, some))
             prior = prior.given(np.where(np.isnan(covariates), prior.centre, covariates))
         return bool(np.any(prior._evaluate(_has_spike, null)))
+
+    def _search_width(self) -> int:
+        """A block's quantile searches all wait for its slowest, which a mixture can make long."""
+        return 512 * isinstance(self.prior, Mixture)
 
     def _moment(self, which: int) -> Array:
         if is_traced(self):

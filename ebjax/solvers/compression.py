@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .._numerics import progress
 from .._numerics.cells import Cells, Lattice, Locate, group, moment_matched_rows, nonzero
@@ -14,6 +16,7 @@ from .mixture import Problem
 
 # The axis is stretched where fewer rows than this lie within one likelihood's width.
 _CROWD, _MAX_STRETCH = 5000, 200.0
+_BAND = 3.0  # two octaves of width
 SLOTS, _LOCATED_ROWS = 2**13, 2**20
 LARGE_SLOTS, _MAX_SLOTS = 2**16, 2**19
 
@@ -55,13 +58,23 @@ def by_moments(
     rows: Rows,
     coarseness: float,
     max_slots: int = _MAX_SLOTS,
+    *,
+    banded: bool = False,
 ) -> Rows:
-    """For a likelihood smooth in two columns: rows that match each cell's first two moments."""
+    """For a likelihood smooth in two columns: rows that match each cell's first two moments.
+
+    They are in order of position; if `banded`, within bands of similar width. A block of precise
+    rows then touches few atoms.
+    """
     # Finer cells save exact passes, which grow in cost with N while the cells do not. At this
     # step the second exact pass of a mixture usually certifies the default tolerance.
     step = 0.26 * coarseness / min(max(units.size / 1e5, 0.03), 10.0) ** (1 / 6)
     slots = SLOTS if units.size < MANY_ROWS * coarseness**8 else LARGE_SLOTS
-    return moment_matched_rows(_group(units, rows, locate, model, frame, step, slots, max_slots))
+    cells = _group(units, rows, locate, model, frame, step, slots, max_slots)
+    if banded and is_eager():
+        order = np.argsort(cells.level * step // _BAND, stable=True)
+        cells = jax.tree.map(lambda array: array[order] if array.ndim else array, cells)
+    return moment_matched_rows(cells)
 
 
 def thinned(rows: Rows, size: int) -> Rows:

@@ -53,6 +53,14 @@ class Terms(Record):
         """Of `sums`, unless `generic`."""
         raise NotImplementedError
 
+    def derivatives(self, coordinates: Array, block: Rows, order: int) -> Tree:
+        """`sums` and their derivatives up to `order`, which is 1 or 2."""
+        sums = functools.partial(self.sums, block=block)
+        if order == 2 and self.generic:
+            return second_order(sums, coordinates)
+        lower = first_order(sums, coordinates)
+        return lower if order == 1 else (*lower, self.hessian(coordinates, block))
+
     def has_hessian(self, size: int) -> bool:
         return size <= DENSE_COORDINATES or not self.generic
 
@@ -89,17 +97,9 @@ def second_order(function: Callable[[Array], Array], at: Array) -> tuple[Array, 
     return *lower, curvature
 
 
-def _add_expansion(shared: Tree, totals: Tree, block: Rows) -> tuple[Tree, None]:
+def _add_derivatives(shared: Tree, totals: Tree, block: Rows) -> tuple[Tree, None]:
     terms, at = shared
-    sums = functools.partial(terms.sums, block=block)
-    if terms.generic:
-        return _add(totals, second_order(sums, at)), None
-    return _add(totals, (*first_order(sums, at), terms.hessian(at, block))), None
-
-
-def _add_slopes(shared: Tree, totals: Tree, block: Rows) -> tuple[Tree, None]:
-    terms, at = shared
-    return _add(totals, first_order(functools.partial(terms.sums, block=block), at)), None
+    return _add(totals, terms.derivatives(at, block, len(totals) - 1)), None
 
 
 def _add_sums(shared: Tree, totals: Array, block: Rows) -> tuple[Array, None]:
@@ -157,11 +157,13 @@ class Objective(NamedTuple):
         xp, size = namespace(), len(coordinates)
         zero = tuple(xp.zeros((self.terms.count, *[size] * k)) for k in range(order + 1))
         if order == 1:
-            return self._fold(_add_slopes, coordinates, zero, 1)
+            return self._fold(_add_derivatives, coordinates, zero, 1)
         copies = size if size > _FEW_COORDINATES and self.terms.generic else 1
         if self.cells is None:
-            return self._fold(_add_expansion, coordinates, zero, copies)
-        hessian = self._replace(rows=self.cells)._fold(_add_expansion, coordinates, zero, copies)[2]
+            return self._fold(_add_derivatives, coordinates, zero, copies)
+        hessian = self._replace(rows=self.cells)._fold(_add_derivatives, coordinates, zero, copies)[
+            2
+        ]
         return *self.sums(coordinates, 1), hessian
 
     def gradient(self, coordinates: Array, sums: Tree = None) -> Array:
