@@ -15,7 +15,7 @@ from .dist import Distribution, ScaledInvChi2
 from .families import ScaledInvChi2 as ScaledInvChi2Family
 from .fitting import fit
 from .posterior.bayes import FromMarginal
-from .posterior.summaries import check_pair, summarise
+from .posterior.passes import check_pair, summarise
 
 
 def james_stein(x: Any, se: Any = 1.0, loc: Any = 0.0, positive_part: bool = True) -> Array:

@@ -15,6 +15,7 @@ from ._numerics.warning import warn
 from .data.base import Data, check_data
 from .dist import Distribution
 from .families import Family
+from .families.pilot import usable_weights
 from .posterior.bayes import FAR, for_each_unit
 from .solvers.base import checked_tol
 from .solvers.status import Status
@@ -104,11 +105,7 @@ def _labelled(families: Any) -> dict[str, Family]:
 
 def _usable_weights(data: Data) -> Array:
     """The frequencies, with 0 for the omitted and uninformative rows."""
-    columns, weights = data._rows()
-    usable = (weights > 0) & data._informative(*columns)
-    for column in columns:
-        usable &= ~np.isnan(column).any(axis=tuple(range(1, column.ndim)))
-    return np.where(usable, weights, 0.0)
+    return usable_weights(data._model(), data._rows())
 
 
 def _held_out(weights: Array, folds: int, rng: np.random.Generator) -> Iterator[Array]:

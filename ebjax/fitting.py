@@ -21,7 +21,7 @@ from .dist import Distribution
 from .families import NPMLE, Custom, Family
 from .families.base import Flags
 from .posterior import Posterior, posterior
-from .posterior.summaries import check_pair
+from .posterior.passes import check_pair
 from .solvers.base import Solver, announce, checked_tol
 
 _ASH_NULL_WEIGHT = 10

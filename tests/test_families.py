@@ -42,7 +42,7 @@ LOCATION_SCALE = {
     [
         *((name, 200) for name in SMOOTH),
         ("normal", 300_000),
-        ("gamma", 20_000),
+        thorough("gamma", 20_000),
         *(thorough(name, 20_000) for name in list(SMOOTH)[2:]),
     ],
 )
@@ -254,7 +254,9 @@ def natural_basis(grid, df):
 
 
 @pytest.mark.parametrize(
-    "family", [F.Normal(), F.PointNormal(loc=0), F.ScaleMixture(loc=0, null_weight=2)], ids=repr
+    "family",
+    [F.Normal(), thorough(F.PointNormal(loc=0)), F.ScaleMixture(loc=0, null_weight=2)],
+    ids=repr,
 )
 def test_traced_fits_match_eager_ones_and_isolate_bad_input(family):
     _, (x, se) = simulate("normal", 200)

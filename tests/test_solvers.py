@@ -16,6 +16,7 @@ from oracle import (
     log_likelihoods,
     make_data,
     simulate,
+    thorough,
 )
 
 import ebjax as eb
@@ -46,7 +47,7 @@ def test_order_and_frequencies_change_nothing(model):
 
 
 @pytest.mark.parametrize("tol", [1e-2, 1e-5, 1e-12])
-@pytest.mark.parametrize("n", [500, 100_000])
+@pytest.mark.parametrize("n", [500, 20_000, thorough(100_000)])
 def test_any_tolerance_takes_few_steps_to_a_sparse_prior(n, tol):
     _, columns = simulate("normal", n)
     fit = eb.fit(eb.NormalData(*columns), tol=tol)

@@ -2,10 +2,14 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import jax
 import numpy as np
+
+from .pytree import Tree
 
 PIECE = 2**19
 CHANGED = "data changed between two passes of a fit"
@@ -47,6 +51,19 @@ class Column:
 
 def piece_of(leaf: Any, piece: slice) -> np.ndarray:
     return leaf.read(piece) if isinstance(leaf, Column) else np.asarray(leaf[piece])
+
+
+def stretches(arrays: Tree, size: int, rows: int) -> Iterator[tuple[int, Tree]]:
+    """The first row and the values of each stretch of at most `rows`. Numbers serve every row."""
+    streamed = any(isinstance(leaf, Column) for leaf in jax.tree.leaves(arrays))
+
+    def cut(tree: Tree, part: slice, take: Callable[[Any, slice], Any]) -> Tree:
+        return jax.tree.map(lambda leaf: take(leaf, part) if leaf.ndim else leaf, tree)
+
+    for piece in pieces_of(size) if streamed else [slice(0, size)]:
+        held = cut(arrays, piece, piece_of) if streamed else arrays
+        for start in range(0, piece.stop - piece.start, rows):
+            yield piece.start + start, cut(held, slice(start, start + rows), operator.getitem)
 
 
 def derived(function: Callable[..., np.ndarray], shape: tuple[int, ...], *leaves: Any) -> Any:

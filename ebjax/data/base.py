@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._numerics.arrays import Check, as_column, as_table, raise_first, rows_from
-from .._numerics.columns import Column, derived, is_mapped, piece_of, pieces_of
+from .._numerics.columns import derived, is_mapped, stretches
 from .._numerics.devices import on_host, to_host, with_automatic_axes
 from .._numerics.lanes import is_repeated
 from .._numerics.pytree import Array, Record
@@ -102,18 +102,9 @@ class Data(Record):
         """
         if not isinstance(rows, numbers.Integral) or rows < 1:
             raise ValueError(f"rows must be a whole number > 0, not {rows!r}")
-        arrays = self.columns, self.weights, self.covariates
-        streamed = any(isinstance(leaf, Column) for leaf in jax.tree.leaves(arrays))
-        for piece in pieces_of(len(self)) if streamed else [slice(0, len(self))]:
-            held = jax.tree.map(
-                lambda a, p=piece: piece_of(a, p) if streamed and a.ndim else a, arrays
-            )
-            for start in range(0, piece.stop - piece.start, rows):
-                part = slice(start, start + rows)
-                columns, weights, covariates = jax.tree.map(
-                    lambda a, part=part: _in_memory(a[part]) if a.ndim else a, held
-                )
-                yield self._replace(columns=columns, weights=weights, covariates=covariates)
+        for _, part in stretches((self.columns, self.weights, self.covariates), len(self), rows):
+            columns, weights, covariates = jax.tree.map(_in_memory, part)
+            yield self._replace(columns=columns, weights=weights, covariates=covariates)
 
     def _shown(self) -> dict[str, Any]:
         optional = {"weights": self.weights, "covariates": self.covariates}
@@ -214,17 +205,12 @@ class Data(Record):
                     return
         with jax.core.eval_context():
             arrays = jax.tree.map(lambda a: to_host(a) if isinstance(a, jax.Array) else a, arrays)
-        for piece in pieces_of(len(self)):
-            held = jax.tree.map(lambda a, piece=piece: piece_of(a, piece) if a.ndim else a, arrays)
-            # Stretches that stay in cache are quicker.
-            for start in range(0, max(piece.stop - piece.start, 1), _CHECKED_ROWS):
-                part = slice(start, start + _CHECKED_ROWS)
-                rows, covariates = jax.tree.map(
-                    lambda a, part=part: np.asarray(a[part] if a.ndim else a, np.float64), held
-                )
-                with np.errstate(invalid="ignore"), rows_from(piece.start + start):
-                    raise_first(self._covariate_checks(covariates))
-                    raise_first(self._row_checks(rows, fitting=fitting))
+        # Stretches that stay in cache are quicker.
+        for start, part in stretches(arrays, max(len(self), 1), _CHECKED_ROWS):
+            rows, covariates = jax.tree.map(lambda array: np.asarray(array, np.float64), part)
+            with np.errstate(invalid="ignore"), rows_from(start):
+                raise_first(self._covariate_checks(covariates))
+                raise_first(self._row_checks(rows, fitting=fitting))
 
     def _covariate_checks(self, covariates: Array | None) -> Iterator[Check]:
         if covariates is None:

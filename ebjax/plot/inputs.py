@@ -14,7 +14,7 @@ from ..data.multivariate import MultivariateNormalData
 from ..dist import Conditional, Distribution
 from ..dist.vector import VectorDistribution
 from ..fitting import Fit
-from ..posterior.summaries import check_pair
+from ..posterior.passes import check_pair
 
 
 class Model(NamedTuple):

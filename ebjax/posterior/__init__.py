@@ -1,5 +1,6 @@
 """Bayes' rule and what follows from it."""
 
-from .summaries import Posterior, marginal_log_prob, posterior
+from .passes import marginal_log_prob
+from .summaries import Posterior, posterior
 
 __all__ = ["Posterior", "marginal_log_prob", "posterior"]

@@ -1,4 +1,4 @@
-"""The lazy posterior, and the marginal likelihood."""
+"""The lazy posterior."""
 
 from collections.abc import Callable
 from typing import Any, Self
@@ -7,35 +7,27 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._numerics.arrays import Check, raise_first, rows_from
+from .._numerics.arrays import rows_from
 from .._numerics.closure import Closure
 from .._numerics.devices import to_host
 from .._numerics.precision import in_float64
 from .._numerics.pytree import Array, Record, Tree
-from .._numerics.staging import fetch, is_eager, is_traced, namespace
-from .._numerics.warning import warn
+from .._numerics.staging import is_traced
 from ..data import MultivariateNormalData
-from ..data.base import Data, check_data
+from ..data.base import Data
 from ..data.batches import is_source, numbered
 from ..dist import Conditional, Discrete, Distribution, Mixture
 from ..dist.base import Draws, cdf, checked_argument, checked_key, moments, quantile, sf
 from ..dist.blend import groups_of
 from ..dist.law import Law
 from ..dist.multivariate import CUBATURE_POINTS
-from ..dist.vector import ByCoordinate, VectorDistribution
+from ..dist.vector import ByCoordinate
 from .bayes import (
-    FAR,
-    IMPOSSIBLE,
-    INVALID,
-    UNSUITABLE,
     FromUnit,
-    Summaries,
-    Summary,
     covariates_for,
-    for_each_unit,
 )
+from .passes import check_pair, far_units, summarise
 from .running import list_rates
-from .vector import as_vector_prior, for_each_vector
 
 
 class Posterior(Record):
@@ -129,7 +121,7 @@ class Posterior(Record):
 
         Such a unit's posterior is exact, yet says more about the prior's edge than about the unit.
         """
-        return in_float64(_far, self.prior, self.data, like=self.data)
+        return in_float64(far_units, self.prior, self.data, like=self.data)
 
     def _has_spike(self, null: Array) -> bool:
         """True unless concrete values show that no unit's prior has a spike at `null`."""
@@ -232,78 +224,6 @@ def posterior(prior: Distribution, data: Any, *, _fitted: bool = False) -> Any:
     if not is_source(data):
         return Posterior(prior, data, _fitted=_fitted)
     return (Posterior(prior, batch)._counting_from(row) for row, batch in numbered(data))
-
-
-def marginal_log_prob(prior: Distribution, data: Data) -> Array:
-    """log ∫ p(x_i | θ) dG(θ) for each unit, with all constants and without its frequency weight.
-
-    Works under `jit`, `vmap` and `grad`. An omitted or uninformative unit gets 0.
-    """
-    return in_float64(_marginal, check_pair(prior, data), data, like=data)
-
-
-def check_pair(prior: Any, data: Any) -> Distribution:
-    """The prior, as one of vectors if the data have them."""
-    if not isinstance(prior, Distribution):
-        raise ValueError(f"prior must be from ebjax.dist or a fit, not {type(prior).__name__}")
-    check_data(data)
-    if isinstance(data, MultivariateNormalData):
-        return as_vector_prior(prior, data.x.shape[1])
-    if isinstance(prior, VectorDistribution):
-        raise ValueError(f"prior has a vector θ, which needs MultivariateNormalData: {prior!r}")
-    if isinstance(prior, Conditional):
-        prior._matched(data.covariates, data.covariate_names)
-    if prior._units() not in (None, len(data)):
-        leaves = zip(prior._ranks(), jax.tree.leaves(prior), strict=True)
-        name, shape = next((name, a.shape) for (name, rank), a in leaves if a.ndim > rank)
-        raise ValueError(f"prior: {name} has shape {shape}, for {len(data)} units")
-    return prior
-
-
-def _mapper(data: Data) -> Callable[..., Summaries]:
-    return for_each_vector if isinstance(data, MultivariateNormalData) else for_each_unit
-
-
-def _blanked(values: Tree, undefined: Array) -> Tree:
-    def blank(array: Array) -> Array:
-        return jnp.where(undefined.reshape(-1, *[1] * (array.ndim - 1)), jnp.nan, array)
-
-    return values if is_eager() else jax.tree.map(blank, values)
-
-
-def summarise(
-    prior: Distribution,
-    data: Data,
-    own: Tree,
-    shared: Tree,
-    *,
-    summary: Summary,
-    width: int,
-    fitted: bool = False,
-) -> Tree:
-    own = jax.tree.map(
-        lambda array: namespace().broadcast_to(array, (len(data), *array.shape[1:])), own
-    )
-    summaries = _mapper(data)(summary, prior, data, own, shared, width, fitted)
-    undefined = summaries.flagged(INVALID | UNSUITABLE | IMPOSSIBLE)
-    if is_eager() and summaries.faults.any():
-        cause = "is impossible under the prior, so it has no posterior"
-        raise_first([Check(fetch(undefined), "data", cause)])
-        far = summaries.flagged(FAR)
-        warn(
-            f"{far.sum()} of the units, first row {far.argmax()}, lie far outside the support "
-            "of the prior; outside_support() marks them"
-        )
-    return _blanked(summaries.values, undefined)
-
-
-def _marginal(prior: Distribution, data: Data) -> Array:
-    summaries = _mapper(data)(None, prior, data)
-    return _blanked(summaries.values, summaries.flagged(INVALID | UNSUITABLE))
-
-
-def _far(prior: Distribution, data: Data) -> Array:
-    return _mapper(data)(None, prior, data).flagged(FAR)
 
 
 def _interval(law: Law, level: Array, _: None) -> tuple[Array, Array]:

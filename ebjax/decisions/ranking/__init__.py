@@ -12,7 +12,7 @@ from ..._numerics.staging import fetch, is_traced
 from ...data.base import Data
 from ...dist import Distribution
 from ...dist.base import moments
-from ...posterior.summaries import check_pair, summarise
+from ...posterior.passes import check_pair, summarise
 from .cohort import Cohort
 from .lattice import condense
 from .pool import pooled
