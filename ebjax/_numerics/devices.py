@@ -66,6 +66,19 @@ def by_unit(tree: Tree) -> NamedSharding | None:
     return found
 
 
+def kept_whole(tree: Tree) -> Tree:
+    """Keeps a later pass's sharding from spreading back to the few rows that it reads.
+
+    A sharded running sum costs the square of its length.
+    """
+    sharding = by_unit(tree)
+    return (
+        tree
+        if sharding is None
+        else jax.lax.with_sharding_constraint(tree, replicated(sharding.mesh))
+    )
+
+
 def shard_count(sharding: NamedSharding) -> int:
     return int(
         np.prod([sharding.mesh.shape[axis] for axis in jax.tree.leaves(tuple(sharding.spec))])

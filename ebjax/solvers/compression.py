@@ -8,6 +8,7 @@ import numpy as np
 
 from .._numerics import progress
 from .._numerics.cells import Cells, Lattice, Locate, group, moment_matched_rows, nonzero
+from .._numerics.devices import kept_whole
 from .._numerics.pytree import Array, Tree
 from .._numerics.special import shifted_exp
 from .._numerics.staging import bincount, fetch, is_eager, namespace
@@ -74,12 +75,12 @@ def by_moments(
     if banded and is_eager():
         order = np.argsort(cells.level * step // _BAND, stable=True)
         cells = jax.tree.map(lambda array: array[order] if array.ndim else array, cells)
-    return moment_matched_rows(cells)
+    return kept_whole(moment_matched_rows(cells))
 
 
 def thinned(rows: Rows, size: int) -> Rows:
     """At most `size` of the rows, evenly spread and reweighted. Cells at both ends are all kept."""
-    xp = namespace()
+    xp, rows = namespace(), kept_whole(rows)
     weights = xp.where(rows.weights > 0, fetch(rows.weights), 0.0)
     rank = xp.cumsum(weights > 0)
     ends = (weights > 0) & ((rank <= size // 64) | (rank > rank[-1] - size // 64))
@@ -94,7 +95,7 @@ def thinned(rows: Rows, size: int) -> Rows:
     kept = nonzero(taken, size)
     share = xp.where(xp.arange(len(kept)) < taken.sum(), weights[kept] / chance[kept], 0.0)
     columns = take_units(rows.columns, kept)
-    return Rows(columns, share * (weights.sum() / share.sum()))
+    return kept_whole(Rows(columns, share * (weights.sum() / share.sum())))
 
 
 def _centre_and_spread(shared: Tree, block: Rows) -> Rows:
