@@ -100,6 +100,34 @@ def selection(options):
         print("|", " | ".join([model, shape, *cells]), "|", flush=True)
 
 
+def plug_in(options):
+    """Percent errors at a stated 10%, straight from the posterior and then from the fit."""
+    rng, F = np.random.default_rng(options.seed), eb.families
+    print("| Family | Null share | Effects' sd | N | Claim | Posterior | Fit |")
+    for family, share, sd, units, above in [
+        (F.NPMLE(), 0.9, 3, 10_000, 0),
+        (F.NPMLE(), 0.6, 2, 200_000, 1),
+        (F.Normal(), 0.9, 3, 10_000, 0),
+        (F.ScaleMixture(loc=0), 0.9, 3, 10_000, None),
+        (F.ScaleMixture(loc=0), 0.5, 1.5, 2000, None),
+        (F.PointLaplace(loc=0), 0.5, 1.5, 2000, None),
+    ]:
+        errors = []
+        for _ in range(options.runs if units < 10**5 else 3):
+            theta = sd * rng.normal(size=units) * (rng.random(units) > share)
+            data = eb.NormalData(rng.normal(theta))
+            fit = eb.fit(data, family)
+            post, wrong = fit.posterior(data), theta == 0 if above is None else theta <= above
+            if above is None:
+                lists = post.qvalue() <= 0.1, fit.summary(data)["qvalue"] <= 0.1
+            else:
+                lists = oracle_list(post.cdf(above)), fit.select(data, above=above)
+            errors.append([(chosen & wrong).sum() / max(chosen.sum(), 1) for chosen in lists])
+        claim = "θ ≠ 0" if above is None else f"θ > {above}"
+        cells = [f"{100 * rate:.1f}" for rate in np.mean(errors, axis=0)]
+        print(f"| {fit.family} | {share} | {sd} | {units:,} | {claim} |", " | ".join(cells), "|")
+
+
 def integrated(data, rng):
     """A normal prior whose mean and sd have flat priors, by draws."""
     scales = np.linspace(0, 2 * data.x.std() + 1, 200)[:, None]
@@ -197,4 +225,4 @@ def speed(options):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", eb.FitWarning)
-    run_parts(__doc__, [coverage, selection, speed], [candidates], scale=1.0, runs=20)
+    run_parts(__doc__, [coverage, selection, plug_in, speed], [candidates], scale=1.0, runs=20)

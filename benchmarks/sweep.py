@@ -304,6 +304,7 @@ def sweep(indices, seed=0):
     """Counts of the outcomes. Prints a line for each pair and for each fit that failed."""
     counts = Counter()
     for name, group in groupby(indices, lambda index: PAIR_OF[index].title):
+        jax.clear_caches()  # Thousands of programs would pass the system's limit on memory maps.
         own, start = Counter(), time.process_time()
         for index in group:
             result, remark = outcome(index, seed)

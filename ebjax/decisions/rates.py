@@ -11,7 +11,7 @@ from .._numerics.precision import in_float64
 from .._numerics.pytree import Array, Tree
 from .._numerics.staging import fetch
 from ..data.base import Data, ScaledData
-from ..dist import Conditional, Normal
+from ..dist import Conditional, Discrete, Normal
 from ..dist.base import moments
 from ..families.pilot import usable_weights
 from ..posterior.bayes import for_each_unit
@@ -173,6 +173,8 @@ def _rates(
     if key not in basis.priors:
         basis.priors[key] = _learned(prior, evidence, source, question, basis.favours_null)
     cautious, shares = basis.priors[key]
+    if shares is None and isinstance(data, ScaledData):  # Its likelihood is defined at every atom.
+        return question.rates(_plain(Discrete._unchecked(*cautious[:2]), data, question))
     if shares is None:
         return question.rates(chances(cautious, data, question.events(cautious.atoms))[0])
     if isinstance(shares, str):
