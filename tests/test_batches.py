@@ -91,15 +91,15 @@ def test_parquet(tmp_path):
 
 
 def test_memory_maps_of_any_type_stay_on_disk(tmp_path, never_joined):
-    counts = np.tile(np.random.default_rng(1).poisson(np.exp(Z[:, 0])), 6)
+    counts = np.tile(np.random.default_rng(1).poisson(np.exp(Z[:, 0])), 50)
     np.save(path := tmp_path / "counts.npy", counts.astype(np.int16))
-    expected = eb.fit(eb.PoissonData(counts))
+    expected = eb.fit(eb.PoissonData(counts[:N]))
     tracemalloc.start()
     data = eb.PoissonData(np.load(path, mmap_mode="r"))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 4 * len(counts)
-    fit = eb.fit(data)
+    assert peak < len(counts)
+    fit = eb.fit(eb.PoissonData(data.counts[:N]))
     assert fit.converged and abs(fit.log_likelihood - expected.log_likelihood) < 1e-2
     first = next(data.batches(100))
     assert_allclose(fit.posterior(first).mean(), expected.posterior(first).mean(), rtol=1e-3)

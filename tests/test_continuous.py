@@ -52,7 +52,7 @@ def test_prior_methods(name):
     [
         ("normal", "normal"),
         thorough("laplace", "normal"),
-        ("uniform", "normal"),
+        thorough("uniform", "normal"),
         ("gamma", "poisson"),
         thorough("beta", "binomial"),
         thorough("inverse_chi2", "variance"),
@@ -103,6 +103,7 @@ def test_spike_and_slab_posterior(x64):
     assert_allclose(draws.mean(axis=0), post.mean(), atol=0.07)
 
 
+@pytest.mark.thorough
 def test_quantile_derivatives_on_and_off_a_spike():
     def quantiles(p):
         prior = dist.Mixture([0.7, 0.3], [dist.PointMass(p[0]), dist.Normal(0, p[1])])

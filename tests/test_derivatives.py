@@ -73,7 +73,7 @@ def central_difference(function, at=0.0, step=1e-6):
     return (function(at + step) - function(at - step)) / (2 * step)
 
 
-USUAL = "npmle", "gamma", "scale mixture", "custom"
+USUAL = "npmle", "gamma", "scale mixture"
 
 
 @pytest.mark.parametrize("case", [c if c in USUAL else thorough(c) for c in CASES])
@@ -91,7 +91,8 @@ def test_float32_programs(case):
     assert_allclose(found, central_difference(loss), rtol=1e-2)
 
 
-@pytest.mark.parametrize("family", [thorough(F.Normal()), F.NPMLE(GRID)], ids=repr)
+@pytest.mark.parametrize("family", [F.Normal(), F.NPMLE(GRID)], ids=repr)
+@pytest.mark.thorough
 def test_second_derivatives(family):
     loss = directional_problem("normal", lambda _: family)
     with jax.enable_x64(True):
@@ -159,6 +160,7 @@ def closed_form(se, x):
     return ((x - se**2 / centred.var(axis=1, keepdims=True) * centred) ** 2).sum()
 
 
+@pytest.mark.thorough
 def test_an_invalid_problem_leaves_other_gradients_untouched():
     def masked(se, x):
         return jnp.nansum(jax.vmap(shrunk_squares, (None, 0))(se, x))

@@ -220,6 +220,7 @@ def test_a_penalised_fit_on_compressed_rows():
     test_mixture_certificates(F.ScaleMixture(loc=0, null_weight=10), 20_000)
 
 
+@pytest.mark.thorough
 def test_em_solves_a_scale_mixture():
     data, family = make_data("normal", *simulate("normal", 200)[1]), F.ScaleMixture(loc=0)
     fit = eb.fit(data, family, solver=EM(), tol=1e-4)
@@ -255,7 +256,7 @@ def natural_basis(grid, df):
 
 @pytest.mark.parametrize(
     "family",
-    [F.Normal(), thorough(F.PointNormal(loc=0)), F.ScaleMixture(loc=0, null_weight=2)],
+    [F.Normal(), thorough(F.PointNormal(loc=0)), thorough(F.ScaleMixture(loc=0, null_weight=2))],
     ids=repr,
 )
 def test_traced_fits_match_eager_ones_and_isolate_bad_input(family):

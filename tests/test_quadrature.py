@@ -104,6 +104,7 @@ def test_peak_of_a_custom_likelihood_at_any_scale():
     assert_allclose(likelihood_peak(POISSON, (0.0, 3.0), 100.0, 10.0), [3, 1])
 
 
+@pytest.mark.thorough
 def test_singular_gamma_prior_with_far_tails():
     fields, rows, expected = sweep("normal", "gamma", 20, [((1, 0.05**-0.5), (0.3, 0.1))])
     t = expected[:, 1] + expected[:, 2] * np.resize([12, -0.2, 0.5], len(rows))

@@ -56,6 +56,7 @@ def test_any_tolerance_takes_few_steps_to_a_sparse_prior(n, tol):
     assert np.count_nonzero(fit.prior.weights) < 100
 
 
+@pytest.mark.thorough
 def test_hundreds_of_atoms():
     x = np.random.default_rng(3).uniform(0, 1000, 12_000)
     fit = eb.fit(eb.NormalData(x), NPMLE(np.linspace(0, 1000, 1000)))
