@@ -68,13 +68,13 @@ class Component(Law):
         raise NotImplementedError
 
     def _expect(self, function: Callable[[Array], Array]) -> Array:
-        if isinstance(function, Hasty) and covers_the_line(type(self)):
+        if isinstance(function, Hasty):
             return hasty_expectation(self, function)
         return expectation(self, function)
 
 
 def covers_the_line(kind: Any) -> bool:
-    return kind._chart_range is Component._chart_range
+    return kind is Atom or kind._chart_range is Component._chart_range
 
 
 class Atom(Component):

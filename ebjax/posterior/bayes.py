@@ -1,6 +1,6 @@
 """The map of Bayes' rule over all units."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -13,6 +13,7 @@ from .._numerics.arrays import Check, raise_first
 from .._numerics.closure import Closure
 from .._numerics.columns import derived
 from .._numerics.pytree import Array, Tree
+from .._numerics.roughness import rough_points
 from .._numerics.staging import (
     compiled,
     fetch,
@@ -21,19 +22,20 @@ from .._numerics.staging import (
     round_up,
     with_capacity,
 )
-from .._numerics.trapezoid import NODE_COUNT, Hasty
+from .._numerics.trapezoid import Hasty
 from .._numerics.units import MANY_ROWS, Rows, map_units, take_units
 from ..data.base import Data, ScaledData
 from ..dist import Conditional, Discrete, Distribution, Mixture, PointMass
 from ..dist.base import LawSummary
 from ..dist.blend import groups_of
-from ..dist.law import Atom, Law, covers_the_line
+from ..dist.law import Law, covers_the_line
 from .update import QUADRATURE_WIDTH, has_closed_form, log_marginal, update
 
 T = TypeVar("T")
 
 # Under jit, trimming the prior means compiling twice, which fewer units do not repay.
 _MANY_TRACED_UNITS = 2**13
+_ADAPTIVE_NODES = 2**11
 
 
 def _sorted_if_discrete(prior: Distribution) -> Distribution:
@@ -123,11 +125,24 @@ def cost_of(law: Law, model: Data) -> int:
     )
 
 
-def _has_quick_rule(law: Law, model: Data) -> bool:
-    kinds = [Atom] if isinstance(law, Discrete) else [type(g.components) for g in groups_of(law)]
-    return all(
-        kind is Atom or (has_closed_form(model, kind) and covers_the_line(kind)) for kind in kinds
-    )
+def _tiers(law: Law, model: Data, shared: Tree) -> Iterator[tuple[bool, Tree]]:
+    """Passes of rising cost, as whether to guard the update and the summary's shared argument.
+
+    Each serves most units, and shows which need the next.
+    """
+    integrating = is_eager() and isinstance(shared, Closure)
+    if isinstance(law, Discrete):
+        guarded = not (is_eager() and isinstance(model, ScaledData))
+        if integrating or not guarded:
+            yield guarded, Hasty._unchecked(shared, None) if integrating else shared
+    elif integrating:
+        kinds = [type(group.components) for group in groups_of(law)]
+        if all(has_closed_form(model, kind) for kind in kinds):
+            if all(map(covers_the_line, kinds)):
+                yield True, Hasty._unchecked(shared, None)
+            if (breaks := rough_points(shared)) is not None:
+                yield True, Hasty._unchecked(shared, breaks)
+    yield True, shared
 
 
 class Summaries(NamedTuple):
@@ -223,6 +238,11 @@ def covariates_for(prior: Conditional, data: Data) -> Array:
     )
 
 
+def _put(index: np.ndarray, whole: np.ndarray, part: np.ndarray) -> np.ndarray:
+    whole[index] = part
+    return whole
+
+
 def for_each_unit(
     summary: Summary,
     prior: Distribution,
@@ -252,30 +272,29 @@ def for_each_unit(
             firsts = [jax.ShapeDtypeStruct((1, *leaf.shape[1:]), float) for leaf in varying]
             law = _first_law.eval_shape(common, firsts)
 
-        def over(rows: Rows, *, guarded: bool = True, hasty: bool = False) -> Summaries:
-            kernel = _Kernel(summary, guarded, checked=is_eager() and not conditional)
-            argument = Hasty._unchecked(shared) if hasty else shared
-            cost = (width + cost_of(law, model)) * (NODE_COUNT if hasty and not discrete else 1)
-            return map_units(kernel, (model, common, argument), rows, cost, plain=discrete)
-
-        # A quick pass serves most units, and shows which need the careful one.
-        unguarded = is_eager() and discrete and isinstance(model, ScaledData)
-        hasty = is_eager() and isinstance(shared, Closure) and _has_quick_rule(law, model)
-        if not (unguarded or hasty):
-            return over(every)
-        found = over(every, guarded=not unguarded, hasty=hasty)
-        left = found.faults > 0
-        if hasty:
-            left |= ~(abs(found.values) < np.inf).all(axis=tuple(range(1, found.values.ndim)))
-        if not left.any():
-            return found
-        if isinstance(left, jax.Array):
-            return over(every)
-        index = np.flatnonzero(left)
-        for whole, part in zip(
-            *map(jax.tree.leaves, (found, over(take_units(every, index)))), strict=True
-        ):
-            whole[index] = part
+        found: Any = None
+        index = None
+        for guarded, argument in _tiers(law, model, shared):
+            hasty, cost = isinstance(argument, Hasty), width + cost_of(law, model)
+            if isinstance(argument, Hasty | Closure) and not discrete:
+                cost *= argument.nodes if hasty else _ADAPTIVE_NODES
+            part = map_units(
+                _Kernel(summary, guarded, checked=is_eager() and not conditional),
+                (model, common, argument),
+                every if index is None else take_units(every, index),
+                cost,
+                plain=discrete,
+            )
+            found = part if index is None else jax.tree.map(partial(_put, index), found, part)
+            if guarded and not hasty:
+                break
+            left = (part.faults > 0) & (not guarded)
+            if hasty:
+                left |= ~(abs(part.values) < np.inf).all(axis=tuple(range(1, part.values.ndim)))
+            if not left.any():
+                break
+            if not isinstance(left, jax.Array):  # Rows on a device all go through again.
+                index = np.flatnonzero(left) if index is None else index[left]
         return found
 
     summaries = _on_support(prior, len(data), run, fitted)
