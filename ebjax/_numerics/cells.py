@@ -58,7 +58,7 @@ class _Table(NamedTuple):
     places: Array
     sums: Array
     member: Tree
-    overflowed: Array
+    taken: Array  # at least this many slots; all of them if a unit found none
 
 
 def _once_if(needed: Array, change: Callable[[Tree], Tree], arrays: Tree) -> Tree:
@@ -89,7 +89,7 @@ def _claim_slots(table: _Table, key: Array, slot: Array, pending: Array) -> tupl
         return keys, slot, pending, fresh | (claiming & ~pending), probes + 1
 
     keys, slot, pending, fresh, _ = jax.lax.while_loop(
-        lambda state: state[2].any() & (state[4] < _MAX_PROBES) & ~table.overflowed,
+        lambda state: state[2].any() & (state[4] < _MAX_PROBES),
         probe,
         (table.keys, slot, pending & (table.keys[slot] != key), jnp.zeros_like(pending), 0),
     )
@@ -112,6 +112,11 @@ class _Insert:
     locate: Locate
 
     def __call__(self, shared: Tree, table: _Table, block: Rows) -> tuple[_Table, None]:
+        """Once the table has overflowed, the remaining blocks cost nothing."""
+        room = table.taken <= len(table.keys) // 2
+        return _once_if(room, lambda table: self._inserted(shared, table, block), table), None
+
+    def _inserted(self, shared: Tree, table: _Table, block: Rows) -> _Table:
         context, lattice = shared
         (columns, weights), position, width, kind = self.locate(context, block)
         size = table.keys.shape[0]
@@ -138,7 +143,8 @@ class _Insert:
         terms = jnp.stack([jnp.ones_like(a), a, b, a * a, a * b, b * b], axis=1)
         target = jnp.where(weights > 0, slot, size)
         sums = _added(table.sums, target, weights[:, None] * terms)
-        return _Table(keys, places, sums, member, table.overflowed | lost.any()), None
+        taken = _once_if(fresh.any(), lambda _: (keys != _EMPTY).sum(), table.taken)
+        return _Table(keys, places, sums, member, jnp.where(lost.any(), size, taken))
 
 
 def _united(first: _Table, second: _Table) -> _Table:
@@ -164,7 +170,7 @@ def _united(first: _Table, second: _Table) -> _Table:
     )
     sums = xp.stack([bincount(cell, moment, len(keys)) for moment in moved], axis=1)
     member = jax.tree.map(lambda column: column[kept], member)
-    return _Table(keys, places[kept], sums, member, first.overflowed | second.overflowed)
+    return _Table(keys, places[kept], sums, member, xp.maximum(first.taken, second.taken))
 
 
 def group(
@@ -185,14 +191,14 @@ def group(
         places=xp.zeros((slots, 2)),
         sums=xp.zeros((slots, 6)),
         member=jax.tree.map(lambda a: xp.zeros(slots, a.dtype), rows.columns),
-        overflowed=xp.asarray(False),
+        taken=xp.zeros((), int),
     )
     insert = _Insert(locate)
     table, _ = fold_units(
         insert, (shared, lattice), table, rows, merge=_united, keep=False, plain=True
     )
     occupied = table.keys != _EMPTY
-    overflowed = table.overflowed | (occupied.sum() > slots // 2)
+    overflowed = xp.maximum(table.taken, occupied.sum()) > slots // 2
     if is_eager() and overflowed and slots < max_slots:
         return group(locate, shared, rows, lattice, 8 * slots, max_slots)
     kept = nonzero(occupied, slots // 2)

@@ -54,16 +54,17 @@ def fold_from_host(
             pending = slice(offset + part.start, offset + part.stop), values
         if pending is not None:
             finish(*pending)
-        # A stream must not be read faster than it is used.
-        return jax.block_until_ready(state) if count > 1 else state
+        # A stream must not be read faster than it is used, and each lane waits in its own thread.
+        return jax.block_until_ready(state) if streamed or len(states) > 1 else state
 
     def finish(part: slice, values: Tree) -> None:
         if keep:
             output.store(part, values)
         progress.advance(part.stop - part.start)
 
+    streamed = is_streamed(leaves)
     states = [carry] * (min(count, LANES) if merge else 1)
-    for piece in pieces_of(rows.size) if is_streamed(leaves) else [slice(0, rows.size)]:
+    for piece in pieces_of(rows.size) if streamed else [slice(0, rows.size)]:
         arrays, length = [piece_of(leaf, piece) for leaf in leaves], piece.stop - piece.start
         blocks = [slice(at, min(at + size, length)) for at in range(0, max(length, 1), size)]
         cuts = itertools.pairwise(len(blocks) * i // len(states) for i in range(len(states) + 1))

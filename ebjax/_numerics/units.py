@@ -15,7 +15,7 @@ import numpy as np
 
 from . import columns as stored
 from . import progress
-from .columns import Column, piece_of, pieces_of
+from .columns import Column, piece_of, pieces_of, stretches
 from .devices import by_unit, replicated, shard_count
 from .lanes import fold_from_host, is_repeated, is_streamed
 from .pytree import Array, Tree
@@ -26,15 +26,15 @@ from .staging import compiled, default_device, fetch, is_eager
 
 class _Sizes(NamedTuple):
     elements: int  # rows times width, in a block
-    rows: tuple[int, ...]  # the sizes of eager blocks
+    rows: dict[int, int]  # the sizes of eager blocks, and how many of each beat a larger one
 
 
-_CPU = _Sizes(2**19, (2**8, 2**10, 2**12, 2**14))
+_CPU = _Sizes(2**19, {2**8: 2, 2**10: 2, 2**12: 6, 2**14: 2})
 _CACHED_ELEMENTS, _CACHED_ROWS, _NARROW_ROWS = 2**15, 16, 2**12
-_TRACED_ELEMENTS = 2**15
+_TRACED_ELEMENTS, _REDUCED_ROWS = 2**15, 2**14
 # From this many rows, a pass repays compiling a shape of its own.
 MANY_ROWS = 2**18
-_ACCELERATOR = _Sizes(2**28, (2**12, 2**14, 2**16, 2**20, 2**23))
+_ACCELERATOR = _Sizes(2**28, dict.fromkeys([2**12, 2**14, 2**16, 2**20, 2**23], 2))
 
 
 def _sizes() -> _Sizes:
@@ -45,12 +45,12 @@ def _sizes() -> _Sizes:
 
 def _largest_block(width: int) -> int:
     sizes = _sizes()
-    return min(sizes.rows[-1], 2 ** max(4, (sizes.elements // width).bit_length() - 1))
+    return min(max(sizes.rows), 2 ** max(4, (sizes.elements // width).bit_length() - 1))
 
 
 def _block_size(rows: Rows, width: int) -> int:
     """The number of rows in each block of an eager pass."""
-    fitting = (size for size in _sizes().rows if 2 * size >= rows.size)
+    fitting = (size for size, count in _sizes().rows.items() if count * size >= rows.size)
     return min(next(fitting, rows.size), _largest_block(width))
 
 
@@ -126,7 +126,9 @@ def fold_units(
     if rows.size >= MANY_ROWS and cpu and (inner < size or width == 1):
         size, inner = 8 * size, min(inner, _NARROW_ROWS)  # Fewer dispatches from Python.
     run_block = functools.partial(_scan_chunk[plain], step=step, block=inner, traced=False)
-    return fold_from_host(run_block, shared, carry, rows, size, merge if cpu else None, keep)
+    # Waking a second thread costs as much as a narrow block.
+    lanes = cpu and (width > 1 or rows.size > 3 * size)
+    return fold_from_host(run_block, shared, carry, rows, size, merge if lanes else None, keep)
 
 
 @dataclass(frozen=True)
@@ -193,18 +195,14 @@ def reduce_units(function: Callable[..., Tree], merge: Merge, arrays: Tree, *sha
     Unlike a fold, it compiles nothing for host arrays. `merge` joins its results for two pieces.
     """
     leaves = jax.tree.leaves(arrays)
-    if is_streamed(leaves):
-        parts = (
-            jax.tree.map(lambda a, p=p: piece_of(a, p), arrays) for p in pieces_of(len(leaves[0]))
-        )
-        return functools.reduce(merge, (function(part, *shared) for part in parts))
-    return fetch((_compiled_once(function) if is_remote(arrays) else function)(arrays, *shared))
+    if _from_host(arrays):
+        parts = stretches(arrays, max(len(leaves[0]), 1), _REDUCED_ROWS)
+        return functools.reduce(merge, (function(part, *shared) for _, part in parts))
+    return fetch((_compiled_once(function) if is_eager() else function)(arrays, *shared))
 
 
-def overview(rows: Rows, size: int) -> Rows:
-    """Remote rows as at most `size` on the host, evenly spread, with their weights scaled up."""
-    if not (is_remote(rows) or by_unit(rows)):
-        return rows
+def evenly_spread(rows: Rows, size: int) -> Rows:
+    """At most `size` of the rows, with their weights scaled up; on the host when eager."""
     if rows.size <= size:
         return fetch(rows)
     # An irrational step follows no period in the order of the rows.
@@ -213,6 +211,11 @@ def overview(rows: Rows, size: int) -> Rows:
         rows, ((np.arange(size) + offsets) * rows.size / size).astype(int)
     )
     return Rows(columns, weights * (rows.size / size))
+
+
+def overview(rows: Rows, size: int) -> Rows:
+    """Remote rows `evenly_spread`, and any others as they are."""
+    return evenly_spread(rows, size) if is_remote(rows) or by_unit(rows) else rows
 
 
 def _take_sharded(leaf: Array, index: Array, *, sharding: jax.NamedSharding) -> Array:

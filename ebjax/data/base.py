@@ -23,7 +23,7 @@ Missing = Literal["raise", "omit"]
 LEAVE_OUT = "weight 0 leaves the row out of the fit"
 # The log kernel of a unit 10 standard errors away.
 FAR_LOG_KERNEL = -50.0
-_CHECKED_ROWS = 2**16
+_CHECKED_ROWS = 2**15
 
 
 class Data(Record):
@@ -205,9 +205,9 @@ class Data(Record):
                     return
         with jax.core.eval_context():
             arrays = jax.tree.map(lambda a: to_host(a) if isinstance(a, jax.Array) else a, arrays)
-        # Stretches that stay in cache are quicker.
+        # Stretches that stay in cache are quicker, and so are contiguous columns.
         for start, part in stretches(arrays, max(len(self), 1), _CHECKED_ROWS):
-            rows, covariates = jax.tree.map(lambda array: np.asarray(array, np.float64), part)
+            rows, covariates = jax.tree.map(lambda array: np.asarray(array, np.float64, "F"), part)
             with np.errstate(invalid="ignore"), rows_from(start):
                 raise_first(self._covariate_checks(covariates))
                 raise_first(self._row_checks(rows, fitting=fitting))
@@ -283,6 +283,8 @@ def count_checks(counts: Array, name: str) -> Iterator[Check]:
 
 def _unless_missing(weights: Array, covariates: Array) -> Array:
     xp = jnp if isinstance(covariates, jax.Array) or isinstance(weights, jax.Array) else np
+    if xp is np and np.isfinite(covariates.sum()):
+        return weights
     if xp is jnp and is_repeated(weights):
         weights = weights[0]
     return xp.where(xp.isfinite(covariates).all(axis=1), weights, xp.nan)

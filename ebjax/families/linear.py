@@ -89,12 +89,15 @@ class Spread(NamedTuple):
         return cls(centre, xp.maximum(high - centre, centre - low))
 
 
+def _by_column(covariates: Array) -> Array:
+    """Transposed in memory too, since NumPy and XLA are slow along a short last axis."""
+    return covariates.T.flatten().reshape(covariates.shape[::-1])
+
+
 def _ranges(rows: Tree) -> Tree:
-    xp, (covariates, weights) = namespace(), rows
-    zeroed, low, high = (
-        xp.where(weights[:, None] > 0, covariates, a) for a in (0, xp.inf, -xp.inf)
-    )
-    return weights.sum(), weights @ zeroed, low.min(axis=0), high.max(axis=0)
+    xp, columns, weights = namespace(), _by_column(rows[0]), rows[1]
+    zeroed, low, high = (xp.where(weights > 0, columns, a) for a in (0, xp.inf, -xp.inf))
+    return weights.sum(), zeroed @ weights, low.min(axis=1), high.max(axis=1)
 
 
 def _both_ranges(a: Tree, b: Tree) -> Tree:
@@ -102,9 +105,9 @@ def _both_ranges(a: Tree, b: Tree) -> Tree:
 
 
 def _moments(rows: Tree, columns: Array, centre: Array, size: Array) -> Tree:
-    xp, (covariates, weights) = namespace(), rows
-    scaled = xp.where(weights[:, None] > 0, covariates[:, columns] - centre, 0.0) / size
-    return weights.sum(), weights @ scaled, (scaled.T * weights) @ scaled
+    xp, chosen, weights = namespace(), _by_column(rows[0])[columns], rows[1]
+    scaled = xp.where(weights > 0, chosen - centre[:, None], 0.0) / size[:, None]
+    return weights.sum(), scaled @ weights, (scaled * weights) @ scaled.T
 
 
 def design(

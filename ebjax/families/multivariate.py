@@ -20,7 +20,7 @@ from ..posterior.vector import Convolved, as_vector_prior
 from ..solvers import Gradient, Newton
 from ..solvers.ascent import Summit
 from ..solvers.base import Solver
-from ..solvers.objective import Objective, Terms
+from ..solvers.objective import Objective, Terms, expanded
 from ..solvers.search import Starts
 from ..solvers.status import Status
 from .base import Estimate, Flags
@@ -212,16 +212,18 @@ class _NormalTerms(Terms):
         marginal = Convolved.of(self.prior(coordinates), self.model, *columns)
         return weights, (marginal.log_kernel + self.model._log_peak(*columns))[None]
 
-    def hessian(self, coordinates: Array, block: Rows) -> Array:
+    def derivatives(self, coordinates: Array, block: Rows, order: int) -> Tree:
         """From the expansion in loc and cov, which costs one product in place of d² tangents."""
         columns, weights = self.model._screened(block)
         at, size = self.prior(coordinates), len(self.centre)
         marginal = Convolved.of(at, self.model, *columns)
+        logs = marginal.log_kernel + self.model._log_peak(*columns)
         pull = applied(marginal.whitener.swapaxes(-1, -2), marginal.residual)
         precision = gram(marginal.whitener).reshape(block.size, -1)
         outer = (pull[:, None] * pull[..., None]).reshape(block.size, -1)
+        total, by_loc = jnp.where(weights > 0, logs, 0.0) @ weights, weights @ pull
+        by_cov = weights @ (outer - precision) / 2
         weighted = precision.T * weights
-        by_cov = (weights @ (outer - precision) / 2).reshape(size, size)
         loc_loc = (weights @ precision).reshape(size, size)
         loc_cov = (weighted @ pull).reshape((size,) * 3)
         cov_cov = (weighted @ (precision / 2 - outer)).reshape((size,) * 4)
@@ -229,11 +231,10 @@ class _NormalTerms(Terms):
         def near(coordinates: Array) -> Array:
             moved = self.prior(coordinates)
             loc, cov = moved.loc - at.loc, moved.cov - at.cov
-            return (
-                (by_cov * cov).sum()
-                - loc @ loc_loc @ loc / 2
-                - jnp.einsum("abc,bc->a", loc_cov, cov) @ loc
-                + (jnp.einsum("abcd,bc->ad", cov_cov, cov) * cov).sum() / 2
-            )
+            value = total + by_loc @ loc + by_cov @ cov.ravel()
+            if order == 2:
+                value -= loc @ loc_loc @ loc / 2 + jnp.einsum("abc,bc->a", loc_cov, cov) @ loc
+                value += (jnp.einsum("abcd,bc->ad", cov_cov, cov) * cov).sum() / 2
+            return value[None]
 
-        return jax.hessian(near)(coordinates)[None]
+        return expanded(near, coordinates, order)

@@ -9,7 +9,15 @@ import numpy as np
 
 from .._numerics.pytree import Array, Tree
 from .._numerics.staging import branch, fetch, is_eager, namespace
-from .._numerics.units import Rows, map_lazily, overview, pad, reduce_units
+from .._numerics.units import (
+    Rows,
+    evenly_spread,
+    is_remote,
+    map_lazily,
+    overview,
+    pad,
+    reduce_units,
+)
 from ..data.base import Data, ScaledData
 from ..data.normal import NormalData
 from ..data.peak import likelihood_peak
@@ -64,7 +72,7 @@ class Pilot(NamedTuple):
     @property
     def noise(self) -> Array:
         """The common standard error that would tell as much about a small prior variance."""
-        return self.finest * (self.shares @ (self.finest / self.errors) ** 4) ** -0.25
+        return self.finest * (self.shares @ ((self.finest / self.errors) ** 2) ** 2) ** -0.25
 
     def reach(self, origin: Array) -> Array:
         """The distance from `origin` to the furthest estimate, and at least the noise."""
@@ -98,9 +106,16 @@ def _sample_limit(cheap: bool) -> int:
     return _SIZES[-1 if cheap else 0]
 
 
+def _stands_for_itself(rows: Rows, cheap: bool) -> bool:
+    """Halving the rows would not repay the passes that correct for it."""
+    return rows.size <= 2 * _sample_limit(cheap)
+
+
 def thinned_units(rows: Rows, size: int) -> Rows:
     """At most `size` of the rows, whose weights are `usable_weights`."""
-    some = overview(rows, _OVERVIEW_ROWS)
+    local = is_eager() and not is_remote(rows)
+    alike = local and rows.weights.max() <= 2 * rows.weights.mean()
+    some = (evenly_spread if alike else overview)(rows, _OVERVIEW_ROWS)
     if is_eager() and some is not rows and not some.weights.any():  # Nearly every row is left out.
         some = fetch(rows)
     return fetch(some) if some.size <= size else compression.thinned(some, size)
@@ -109,7 +124,7 @@ def thinned_units(rows: Rows, size: int) -> Rows:
 def subsample(rows: Rows, *, cheap: bool = True) -> Rows:
     """Few enough rows to search on. Fewer still unless the likelihood is `cheap`."""
     limit = _sample_limit(cheap)
-    return _padded(fetch(rows) if rows.size <= limit else thinned_units(rows, limit))
+    return _padded(fetch(rows) if _stands_for_itself(rows, cheap) else thinned_units(rows, limit))
 
 
 class StandIns(NamedTuple):
@@ -123,7 +138,7 @@ def stand_ins(model: Data, rows: Rows, seen: Survey, *, cheap: bool = True) -> S
     def sampled() -> Rows:
         return subsample(rows._replace(weights=usable_weights(model, rows)), cheap=cheap)
 
-    if rows.size <= _sample_limit(cheap):
+    if _stands_for_itself(rows, cheap):
         return StandIns(subsample(rows))
     if not isinstance(model, ScaledData):
         return StandIns(sampled())

@@ -12,7 +12,7 @@ from .._numerics.units import Rows
 from ..dist import Distribution
 from ..dist.conditional import Coefficients, Conditional, Rule
 from ..posterior.update import log_marginal
-from ..solvers.objective import second_order
+from ..solvers.objective import expanded
 from .linear import Design
 from .terms import ParametricTerms, Values, stacked
 
@@ -131,25 +131,29 @@ class RegressionTerms(ParametricTerms):
         predictors = self.predictors(coordinates, designs, len(weights))
         return weights, jax.vmap(self._log_marginal)(predictors, varying, columns)[None]
 
-    def hessian(self, coordinates: Array, block: Rows) -> Array:
+    def derivatives(self, coordinates: Array, block: Rows, order: int) -> Tree:
         """Autodiff in each unit's few predictors, then products with the designs."""
         if not len(coordinates):
-            return jnp.zeros((1, 0, 0))
+            return super().derivatives(coordinates, block, order)
         columns, weights, designs, varying = self.units(block)
 
-        def bends(predictors: Array, *unit: Tree) -> Array:
-            return second_order(lambda at: self._log_marginal(at, *unit), predictors)[2]
+        def of_unit(predictors: Array, *unit: Tree) -> Tree:
+            return expanded(lambda at: self._log_marginal(at, *unit), predictors, order)
 
-        each = jax.vmap(bends, out_axes=2)(
-            self.predictors(coordinates, designs, len(weights)), varying, columns
-        )
-        each, matrices = jnp.where(weights > 0, each * weights, 0.0), list(designs.values())
-        return jnp.block(
-            [
-                [(a.T * each[i, j]) @ b for j, b in enumerate(matrices)]
-                for i, a in enumerate(matrices)
+        predictors = self.predictors(coordinates, designs, len(weights))
+        each = jax.vmap(of_unit, out_axes=-1)(predictors, varying, columns)
+        # Ending on a division keeps XLA from recomputing these for each column of a design.
+        one = jnp.where(weights > 0, 1.0, 2.0)
+        value, slopes, *bends = (jnp.where(weights > 0, part, 0.0) * weights / one for part in each)
+        matrices = list(enumerate(designs.values()))
+        sums = [value @ jnp.ones_like(value), jnp.concatenate([slopes[i] @ a for i, a in matrices])]
+        for bend in bends:
+            lower = {(i, j): (b.T * bend[i, j]) @ a for i, a in matrices for j, b in matrices[i:]}
+            blocks = [
+                [lower[i, j].T if i <= j else lower[j, i] for j, _ in matrices] for i, _ in matrices
             ]
-        )[None]
+            sums.append(jnp.block(blocks))
+        return tuple(total[None] for total in sums)
 
     def precisions(self, coordinates: Array, block: Rows) -> tuple[Array, Array, Array]:
         columns, weights, designs, varying = self.units(block)

@@ -11,6 +11,7 @@ from .._numerics.pytree import Array, Tree
 from .._numerics.staging import branch, is_eager, namespace
 from .._numerics.units import Rows, map_units, resident
 from ..data.base import Data
+from ..data.normal import NormalData
 from ..dist.law import Law
 from ..posterior.update import log_marginal
 from ..solvers import Gradient, Newton
@@ -31,6 +32,10 @@ class Marginal(Terms):
     _static: ClassVar[tuple[str, ...]] = ("width",)
     model: Data
     width: int
+
+    @property
+    def plain(self) -> bool:  # type: ignore[override]
+        return isinstance(self.model, NormalData)
 
     def law(self, coordinates: Array) -> Law:
         raise NotImplementedError

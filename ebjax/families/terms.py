@@ -8,7 +8,7 @@ from .._numerics.pytree import Array, Tree
 from .._numerics.staging import namespace
 from .._numerics.units import Rows
 from ..dist.law import Law
-from ..solvers.objective import Terms, first_order, second_order
+from ..solvers.objective import Terms, expanded
 from .links import Link
 from .smooth import Marginal
 
@@ -86,9 +86,10 @@ class Restricted(Terms):
     def derivatives(self, coordinates: Array, block: Rows, order: int) -> Tree:
         """The information is constant in the coefficients of `loc`, which come first."""
         size = self.inner.sizes()["loc"]
-        information = (first_order, second_order)[order - 1](
+        information = expanded(
             lambda rest: self._information(jnp.append(coordinates[:size], rest), block),
             coordinates[size:],
+            order,
         )
         pairs = zip(self.inner.derivatives(coordinates, block, order), information, strict=True)
         return tuple(

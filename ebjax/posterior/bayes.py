@@ -277,7 +277,7 @@ def for_each_unit(
         for guarded, argument in _tiers(law, model, shared):
             hasty, cost = isinstance(argument, Hasty), width + cost_of(law, model)
             if isinstance(argument, Hasty | Closure) and not discrete:
-                cost *= argument.nodes if hasty else _ADAPTIVE_NODES
+                cost *= argument.nodes if isinstance(argument, Hasty) else _ADAPTIVE_NODES
             part = map_units(
                 _Kernel(summary, guarded, checked=is_eager() and not conditional),
                 (model, common, argument),

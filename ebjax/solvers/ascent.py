@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._numerics import progress
 from .._numerics.pytree import Array
 from .._numerics.staging import branch, namespace, while_loop
+from .lbfgs import Course
 from .objective import Expansion, Objective
 
 # These are in log-likelihood for each unit.
@@ -16,6 +17,10 @@ _NEGLIGIBLE, _SETTLED_GAP = 1e-12, 1e-4
 _MAX_VISITS = 400
 _LONGEST_STEP, _SHORTEST_LENGTH = 3.0, 1e-9
 _ORDINARY_SIZE = 64.0
+# Newton steps take over from L-BFGS below this gap, where they converge quadratically.
+_HANDOVER_GAP, _LBFGS_STEPS = 1e-3, 12
+# A step that gains this many times what the model said was on a steep slope, where secants lag.
+_STEEP = 1.15
 
 
 class Model(NamedTuple):
@@ -23,6 +28,8 @@ class Model(NamedTuple):
 
     step: Array
     gap: Array  # the gain that it predicts
+    gain: Array  # the part of that which the slope gives
+    concave: Array
     whitening: Array  # columns of unit curvature
 
 
@@ -58,7 +65,13 @@ def _model(coordinates: Array, at: Expansion) -> Model:
     step = axes @ xp.where(escaping, xp.where(slopes < 0, -escape, escape), moves)
     gap = gain + (rising * rising).sum() / 4
     whitening = axes / xp.sqrt(xp.maximum(curvature, squared_lengths / 100))
-    return Model(step * units, xp.where(finite, gap, xp.inf), whitening * units[:, None])
+    return Model(
+        step * units,
+        xp.where(finite, gap, xp.inf),
+        gain,
+        (bends > 0).all(),
+        whitening * units[:, None],
+    )
 
 
 def _snapped(objective: Objective, coordinates: Array, at: Expansion) -> Array:
@@ -96,11 +109,23 @@ class _State(NamedTuple):
     coordinates: Array
     at: Expansion
     model: Model
-    length: Array  # of the next trial, as a share of the model's step
+    step: Array
+    length: Array  # of the next trial, as a share of `step`
     radius: Array  # the longest step, which grows while such steps succeed
+    course: Any  # of L-BFGS, or None
     steps: Array
     visits: Array
     patience: Array  # the largest gap from which to go on
+
+
+def _is_settled(
+    rival: Summit, coordinates: Array, at: Expansion, model: Model, before: Array
+) -> Array:
+    """Whether a climb is bound for its `rival`, or for a lower summit. `before` is its last gap."""
+    drop, miss = rival.at.value - at.value, coordinates + model.step - rival.coordinates
+    merging = (abs(model.gap - drop) < 0.3 * drop) & (_length(miss, coordinates) < 0.2)
+    merging &= abs(miss @ rival.at.hessian @ miss) < 0.1 * drop
+    return merging | ((model.gap < before / 2) & (model.gap < 1e-5) & (1000 * model.gap < drop))
 
 
 def climb(
@@ -109,56 +134,75 @@ def climb(
     aim: Array,
     steps: Array,
     max_steps: Array,
+    *,
+    quasi_newton: bool = False,
     leap: Leap | None = None,
     patience: float = math.inf,
+    rival: Summit | None = None,
 ) -> Summit:
-    """Take steps until the model predicts a gain of at most `aim`. The first may be a `leap`.
+    """Take steps until the model predicts a gain of at most `aim`, or cannot beat a `rival`.
 
-    The last step, once it is that small, is taken on the model's word and costs no pass.
+    The first steps may be `quasi_newton`, or one `leap`. The last, once it is that small, is taken
+    on the model's word and costs no pass.
     """
     xp, size = namespace(), len(start)
     aim = xp.maximum(aim, ROUNDING_GAP)
 
-    def newton_trial(state: _State) -> tuple[Array, Array, Array]:
-        size = _length(state.model.step, state.coordinates)
-        trial = state.coordinates + state.length * state.model.step / xp.maximum(
-            size / state.radius, 1.0
-        )
-        trial = xp.where(state.visits > 0, _snapped(objective, trial, state.at), trial)
-        return trial, (state.visits > 0).astype(int), state.patience
-
     def visit(state: _State) -> _State:
-        leaping = (state.visits == 1) & (leap is not None)
-        if leap is None:
-            trial, taken, patience = newton_trial(state)
-        else:
+        first, full = state.visits == 0, _length(state.step, state.coordinates)
+        share = state.length * state.radius / xp.maximum(full, state.radius)
+        trial = state.coordinates + share * state.step
+        trial = branch(first, lambda: trial, lambda: _snapped(objective, trial, state.at))
+        leaping, taken, patience = False, (~first).astype(int), state.patience
+        if leap is not None:
+            leaping = state.visits == 1
             trial, taken, patience = branch(
                 leaping,
                 lambda: leap(state.coordinates, state.at, state.model.whitening),
-                lambda: newton_trial(state),
+                lambda: (trial, taken, patience),
             )
         at = objective.expansion(trial)
         model = _model(trial, at)
         progress.report_gap(model.gap)
         gain, predicted = at.value - state.at.value, state.at.gradient @ (trial - state.coordinates)
         # Near the top, rounding in the value hides gains that the gradient still shows.
-        level = (gain > -1e-9 * (1 + xp.abs(at.value))) & (state.model.gap < 1e-8)
+        level = (gain > -1e-9 * (1 + abs(at.value))) & (state.model.gap < 1e-8)
         better = (gain > 1e-4 * xp.maximum(predicted, 0.0)) | (
             level & (model.gap < state.model.gap / 2)
         )
-        counts = state.steps + taken, state.visits + 1, patience
-        full = (state.length == 1) & (
-            _length(trial - state.coordinates, state.coordinates) > 0.99 * state.radius
-        )
-        radius = xp.where(full & ~leaping, 2 * state.radius, _LONGEST_STEP)
-        shorter = xp.where(leaping, 1.0, state.length / 4)
-        return branch(
-            (state.visits == 0) | (better & (model.gap < xp.inf)),
-            lambda: _State(trial, at, model, xp.ones(()), radius, *counts),
-            lambda: _State(
-                state.coordinates, state.at, state.model, shorter, state.radius, *counts
-            ),
-        )
+        counts = state.steps + taken, state.visits + 1
+
+        def accepted() -> _State:
+            course, steep = state.course, ~first & (gain > _STEEP * state.model.gap)
+            # Far below a spread's optimum the loss falls as exp(−2u), and Newton steps are 1/2.
+            step = model.step * xp.log(xp.maximum(steep * model.gap, math.e))
+            if course is not None:
+                useful = course.active & (state.steps < _LBFGS_STEPS) & ~(steep & model.concave)
+                wanted = (first | useful) & (model.gain > _HANDOVER_GAP)
+                course = branch(
+                    wanted,
+                    lambda: state.course.continued(share, at.gradient, model.whitening),
+                    lambda: state.course._replace(active=wanted),
+                )
+                step = xp.where(course.active, course.step, step)
+            stretched = (state.length == 1) & (full > 0.99 * state.radius)
+            radius, limit = xp.where(stretched, 2 * state.radius, _LONGEST_STEP), patience
+            if rival is not None:
+                limit = xp.where(_is_settled(rival, trial, at, model, state.model.gap), 0.0, limit)
+            return _State(trial, at, model, step, xp.ones(()), radius, course, *counts, limit)
+
+        def refused() -> _State:
+            # A step of L-BFGS is shortened twice. Any other kind gives way to Newton's in full.
+            course, shorten = state.course, (state.step == state.model.step).all()
+            shorten &= ~xp.asarray(leaping)
+            if course is not None:
+                course = course._replace(active=course.active & (state.length > 0.1))
+                shorten |= course.active
+            step = xp.where(shorten, state.step, state.model.step)
+            length = xp.where(shorten, state.length / 4, 1.0)
+            return _State(*state[:3], step, length, state.radius, course, *counts, patience)
+
+        return branch(first | (better & (model.gap < xp.inf)), accepted, refused)
 
     def proceed(state: _State) -> Array:
         unfinished = (state.model.gap > aim) & (state.model.gap < state.patience)
@@ -170,17 +214,22 @@ def climb(
         return (state.visits == 0) | (unfinished & able)
 
     zero, vector, matrix = xp.zeros(()), xp.zeros(size), xp.zeros((size, size))
-    nothing = Expansion(zero, vector, matrix, zero, vector), Model(vector, zero, matrix)
+    nothing = (
+        Expansion(zero, vector, matrix, zero, vector),
+        Model(vector, zero, zero, zero > 0, matrix),
+    )
     first = _State(
         start,
         *nothing,
+        vector,
         zero,
         zero + _LONGEST_STEP,
+        Course.blank(size) if quasi_newton and size else None,
         xp.asarray(steps, int),
         xp.zeros((), int),
         zero + patience,
     )
-    coordinates, at, model, _, _, steps, _, _ = while_loop(proceed, visit, first)
+    coordinates, at, model, *_, steps, _, _ = while_loop(proceed, visit, first)
 
     trusted = (model.gap <= aim) & (_length(model.step, coordinates) < 0.01)
     last = _snapped(objective, coordinates + xp.where(trusted, model.step, 0.0), at)

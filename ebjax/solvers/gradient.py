@@ -6,15 +6,12 @@ from typing import Any
 
 from .._numerics.pytree import Array
 from .._numerics.staging import namespace
-from .ascent import Leap
 from .base import Solver
-from .lbfgs import lbfgs
 from .objective import Expansion, Objective
 from .training import Whitened, descend
 
 # Newton steps do not rescue a user's optimiser that ends further than this from the optimum.
 NEAR_GAP = 1e-5
-_LBFGS_STEPS = 12
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -68,15 +65,13 @@ class Gradient(Solver):
     def _status(self, converged: Array, steps: Array) -> Array:
         return super()._status(converged, steps + self.max_steps - self._budget)
 
-    def _leap(self, objective: Objective) -> Leap:
-        xp = namespace()
+    def _first_steps(self, objective: Objective) -> dict[str, Any]:
+        """As options of `ascent.climb`."""
 
         def leap(start: Array, at: Expansion, whitening: Array) -> tuple[Array, Array, Array]:
-            if self.optimizer is None:
-                found = lbfgs(objective, start, at, whitening, min(self._budget, _LBFGS_STEPS))
-                return *found, xp.full((), xp.inf, float)
-            chart, origin = Whitened._unchecked(start, whitening), xp.zeros_like(start)
+            xp, chart = namespace(), Whitened._unchecked(start, whitening)
+            origin = xp.zeros_like(start)
             found = descend(objective, chart, origin, NEAR_GAP / 100, self._budget, self)
             return *found, xp.full((), NEAR_GAP, float)
 
-        return leap
+        return {"quasi_newton": True} if self.optimizer is None else {"leap": leap}

@@ -1,17 +1,13 @@
-"""optax's L-BFGS directions, with a line search that stays outside compiled code when eager.
+"""optax's L-BFGS directions, in coordinates whitened at the start of a climb.
 
-So every family shares one small compiled update, and no likelihood is compiled a second time.
+The line search is the climb's own. So every family shares one small compiled update, and no
+likelihood is compiled a second time.
 """
 
 from typing import Any, NamedTuple
 
 from .._numerics.pytree import Array, Tree
-from .._numerics.staging import branch, compiled, fetch, is_eager, namespace, while_loop
-from .objective import Expansion, Objective
-
-# From a gap this small Newton steps converge quadratically, at the same cost for each.
-_HANDOVER_GAP = 1e-3
-_LONGEST_STEP = 3.0
+from .._numerics.staging import compiled, fetch, is_eager, namespace
 
 
 def _preconditioner() -> Any:
@@ -31,45 +27,32 @@ def _blank_memory(point: Array) -> Tree:
     return _preconditioner().init(point)
 
 
-class _State(NamedTuple):
+class Course(NamedTuple):
+    """Where L-BFGS stands, and where it heads."""
+
+    active: Array
+    whitening: Array
     point: Array
-    loss: Array
-    slope: Array
+    heading: Array
     memory: Tree
-    steps: Array
-    done: Array
 
+    @classmethod
+    def blank(cls, size: int) -> "Course":
+        xp = namespace()
+        origin = xp.zeros(size)
+        memory = None if is_eager() else _blank_memory(origin)
+        return cls(xp.asarray(False), xp.zeros((size, size)), origin, origin, memory)
 
-def lbfgs(
-    objective: Objective, start: Array, at: Expansion, whitening: Array, budget: int
-) -> tuple[Array, Array]:
-    """Coordinates nearer to the maximum than `start`, and the number of steps taken."""
-    xp = namespace()
+    def continued(self, share: Array, gradient: Array, whitening: Array) -> "Course":
+        """After this share of its step. Only the first call's `whitening` is kept."""
+        xp = namespace()
+        whitening = xp.where(self.active, self.whitening, whitening)
+        point, slope = self.point + share * self.heading, gradient @ whitening
+        memory = _blank_memory(point) if self.memory is None else self.memory
+        direction, memory = _direction(memory, point, -slope)
+        heading = -fetch(direction)
+        return Course(heading @ slope > 0, whitening, point, heading, memory)
 
-    def step(state: _State) -> _State:
-        direction, memory = _direction(state.memory, state.point, state.slope)
-        direction = fetch(direction)
-        fall = state.slope @ direction
-
-        def attempt(trial: tuple[Array, _State]) -> tuple[Array, _State]:
-            point = state.point - trial[0] * direction
-            at = objective.expansion(start + whitening @ point)
-            slope = -at.gradient @ whitening
-            good = (state.loss + at.value > 1e-4 * trial[0] * fall) & xp.isfinite(slope).all()
-            # Without curvature along the step the update is undefined, and Newton steps take over.
-            curved = (slope - state.slope) @ (point - state.point) > 0
-            done = (slope @ slope / 2 < _HANDOVER_GAP) | ~curved
-            moved = _State(point, -at.value, slope, memory, state.steps + 1, done)
-            return branch(good, lambda: (0 * trial[0], moved), lambda: (trial[0] / 4, trial[1]))
-
-        length = _LONGEST_STEP / xp.maximum(xp.abs(whitening @ direction).max(), _LONGEST_STEP)
-        failed = state._replace(done=xp.asarray(True))
-        return while_loop(lambda trial: trial[0] > length / 100, attempt, (length, failed))[1]
-
-    origin, slope = xp.zeros_like(start), -at.gradient @ whitening
-    done = ~(slope @ slope / 2 >= _HANDOVER_GAP)
-    if is_eager() and done:
-        return start, xp.zeros((), int)
-    first = _State(origin, -at.value, slope, _blank_memory(origin), xp.zeros((), int), done)
-    end = while_loop(lambda state: ~state.done & (state.steps < budget), step, first)
-    return start + whitening @ end.point, end.steps
+    @property
+    def step(self) -> Array:
+        return self.whitening @ self.heading

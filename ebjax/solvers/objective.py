@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from .._numerics.pytree import Array, Record, Tree
 from .._numerics.staging import compiled, fetch, namespace
-from .._numerics.units import Rows, fold_units
+from .._numerics.units import MANY_ROWS, Rows, fold_units
 
 _FEW_COORDINATES = 3
 # The most coordinates whose Hessian is formed by autodiff.
@@ -27,7 +27,8 @@ class Terms(Record):
 
     count = 1
     width = 1  # about how many values one unit holds
-    generic = True  # whether `hessian` is left to autodiff
+    generic = True  # whether `derivatives` are left to autodiff
+    plain = False  # whether a unit's formulas are short
     finished = False  # whether `finish` does more than take the first sum
 
     def by_unit(self, coordinates: Array, block: Rows) -> tuple[Array, Array]:
@@ -49,17 +50,9 @@ class Terms(Record):
         weights, values = self.by_unit(coordinates, block)
         return jnp.where(weights > 0, values, 0.0) @ weights
 
-    def hessian(self, coordinates: Array, block: Rows) -> Array:
-        """Of `sums`, unless `generic`."""
-        raise NotImplementedError
-
     def derivatives(self, coordinates: Array, block: Rows, order: int) -> Tree:
         """`sums` and their derivatives up to `order`, which is 1 or 2."""
-        sums = functools.partial(self.sums, block=block)
-        if order == 2 and self.generic:
-            return second_order(sums, coordinates)
-        lower = first_order(sums, coordinates)
-        return lower if order == 1 else (*lower, self.hessian(coordinates, block))
+        return expanded(functools.partial(self.sums, block=block), coordinates, order)
 
     def has_hessian(self, size: int) -> bool:
         return size <= DENSE_COORDINATES or not self.generic
@@ -83,18 +76,23 @@ class Expansion(NamedTuple):
     score: Array  # its gradient
 
 
-def first_order(function: Callable[[Array], Array], at: Array) -> tuple[Array, Array]:
+def _first_order(function: Callable[[Array], Array], at: Array) -> tuple[Array, Array]:
     jacobian = jax.jacfwd if len(at) <= _FEW_COORDINATES else jax.jacrev
     return jacobian(lambda at: (function(at),) * 2, has_aux=True)(at)[::-1]
 
 
-def second_order(function: Callable[[Array], Array], at: Array) -> tuple[Array, Array, Array]:
+def _second_order(function: Callable[[Array], Array], at: Array) -> tuple[Array, Array, Array]:
     def slope(at: Array) -> tuple[Array, Tree]:
-        lower = first_order(function, at)
+        lower = _first_order(function, at)
         return lower[1], lower
 
     curvature, lower = jax.jacfwd(slope, has_aux=True)(at)
     return *lower, curvature
+
+
+def expanded(function: Callable[[Array], Array], at: Array, order: int) -> Tree:
+    """The value and the derivatives up to `order`, which is 1 or 2."""
+    return (_first_order, _second_order)[order - 1](function, at)
 
 
 def _add_derivatives(shared: Tree, totals: Tree, block: Rows) -> tuple[Tree, None]:
@@ -119,7 +117,7 @@ def _finished_expansion(terms: Terms, at: Array, sums: Tree) -> Tree:
     def near(move: Array) -> Array:
         return terms.finish(at + move, sums[0] + (sums[1] + sums[2] @ move / 2) @ move)
 
-    return second_order(near, jnp.zeros_like(at))
+    return _second_order(near, jnp.zeros_like(at))
 
 
 @compiled
@@ -145,6 +143,7 @@ class Objective(NamedTuple):
             width=width,
             keep=False,
             in_cache=self.terms.width > 1,
+            plain=self.terms.width == 1 and (self.terms.plain or self.rows.size < MANY_ROWS),
         )[0]
 
     def value(self, coordinates: Array) -> Array:

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 from .._numerics import progress
 from .._numerics.lanes import is_streamed
 from .._numerics.pytree import Array, Tree
-from .._numerics.staging import compiled, fetch, namespace, while_loop
-from .._numerics.units import MANY_ROWS, Rows
+from .._numerics.staging import compiled, fetch, is_eager, namespace, while_loop
+from .._numerics.units import MANY_ROWS, Rows, evenly_spread
 from .ascent import Summit, climb
 from .base import Solver
 from .gradient import NEAR_GAP, Gradient
@@ -17,6 +17,7 @@ from .training import descend
 # A boundary wins a tie, which is a difference this small for each unit.
 _TIE, _CONTENDING = 1e-11, 1e-3
 _SAMPLE_GAP, _ROUGH_GAP = 1e-11, 1e-5
+_REHEARSED_ROWS = 2**15
 
 
 class Starts(NamedTuple):
@@ -50,7 +51,8 @@ def _chosen(sample: Objective, starts: Starts, init: Array | None) -> tuple[Arra
     if starts.always:
         extra = xp.asarray(starts.always)
         points = xp.concatenate([points[1:], best[extra]])
-        wanted = xp.append(wanted[1:], xp.ones(len(extra), bool))
+        wanted = wanted[1:] & (order[:, None] != extra).all(axis=1)
+        wanted = xp.append(wanted, xp.ones(len(extra), bool))
         points, wanted = xp.roll(points, len(extra), axis=0), xp.roll(wanted, len(extra))
     if init is None:
         return points, wanted
@@ -59,16 +61,20 @@ def _chosen(sample: Objective, starts: Starts, init: Array | None) -> tuple[Arra
     return xp.where(warm, init, points), xp.where(warm, xp.arange(len(points)) == 0, wanted)
 
 
+def _first_steps(objective: Objective, solver: Solver) -> dict[str, Any]:
+    return solver._first_steps(objective) if isinstance(solver, Gradient) else {}
+
+
 def _best_summit(
     sample: Objective, points: Array, wanted: Array, aim: float, solver: Solver
 ) -> Summit:
     xp = namespace()
     points, count = points[xp.argsort(~wanted, stable=True)], wanted.sum()
-    leap = solver._leap(sample) if isinstance(solver, Gradient) else None
+    options = _first_steps(sample, solver)
 
     def attempt(state: tuple[Array, Summit]) -> tuple[Array, Summit]:
         index, best = state
-        found = climb(sample, points[index], aim, 0, solver.max_steps, leap)
+        found = climb(sample, points[index], aim, 0, solver.max_steps, rival=best, **options)
         better = (found.at.value > best.at.value + _TIE) | ~xp.isfinite(best.at.value)
         return index + 1, found.or_else(better, best)
 
@@ -118,6 +124,20 @@ def maximise(
     return resumed(objective._replace(cells=None), summit, aim, solver.max_steps)
 
 
+def _climb_in_stages(objective: Objective, start: Array, solver: Solver) -> Summit:
+    """Many rows are first stood in for by a sample, until the climb is within its noise."""
+    budget = solver.max_steps
+    if is_eager() and objective.rows.size >= 4 * _REHEARSED_ROWS:
+        sample = objective._replace(rows=evenly_spread(objective.rows, _REHEARSED_ROWS))
+        noise = len(start) / _REHEARSED_ROWS
+        near = climb(sample, start, noise, 0, budget // 2, **_first_steps(sample, solver))
+        if near.gap <= noise and near.steps > 0:
+            found = climb(objective, near.coordinates, 0.0, near.steps, budget)
+            if found.gap <= _SAMPLE_GAP:
+                return found
+    return climb(objective, start, 0.0, 0, budget, **_first_steps(objective, solver))
+
+
 def train(objective: Objective, params: Tree, chart: Any, tol: Array, solver: Solver) -> Summit:
     """A local maximum near `params`, a pytree that `chart.coordinates` reads."""
     xp, start = namespace(), chart.coordinates(params)
@@ -127,8 +147,7 @@ def train(objective: Objective, params: Tree, chart: Any, tol: Array, solver: So
             f"solver: Newton() takes at most {DENSE_COORDINATES} parameters, not {len(start)}"
         )
     if not isinstance(solver, Gradient) or (dense and solver.optimizer is None):
-        leap = solver._leap(objective) if isinstance(solver, Gradient) else None
-        return climb(objective, start, 0.0, 0, solver.max_steps, leap)
+        return _climb_in_stages(objective, start, solver)
     aim = xp.maximum(tol, NEAR_GAP / 1000) if dense else tol
     # The optimiser's loop is compiled whole, and its minibatches are drawn from anywhere.
     objective = (

@@ -75,7 +75,11 @@ class WeightTerms(Terms):
         density = jnp.log(matrix @ coordinates[1:]) + shift + self.layout.constants(block)
         return counts, jnp.stack([density, jnp.ones_like(density)])
 
-    def hessian(self, coordinates: Array, block: Rows) -> Array:
+    def derivatives(self, coordinates: Array, block: Rows, order: int) -> Tree:
+        lower = super().derivatives(coordinates, block, 1)
+        return lower if order == 1 else (*lower, self._hessian(coordinates, block))
+
+    def _hessian(self, coordinates: Array, block: Rows) -> Array:
         counts, matrix, _ = self._matrix(coordinates, block)
         scores = matrix / (matrix @ coordinates[1:])[:, None]
         hessian = jnp.pad(-(scores.T * counts) @ scores, (1, 0))
