@@ -7,8 +7,8 @@ import jax.numpy as jnp
 
 from .._numerics.pytree import Array
 
-# Halving a bracket of floats closes it in 64 steps, and at least every third step halves.
-_MAX_STEPS = 200
+# Halving a bracket of floats closes it in 64 steps. After the free ones, every third step halves.
+_FREE_STEPS, _MAX_STEPS = 12, 210
 _LARGEST = 1.7e308
 
 
@@ -31,6 +31,14 @@ def _float_between(low: Array, high: Array) -> Array:
     return jnp.sign(middle) * jax.lax.bitcast_convert_type(jnp.abs(middle), jnp.float64)
 
 
+def _guess(q: Array, mean: Array, sd: Array, bottom: Array, top: Array) -> Array:
+    """Wilson and Hilferty's, for a gamma law that starts at the nearer end; normal without one."""
+    skew = sd / jnp.where(mean - bottom < top - mean, mean - bottom, mean - top) / 3
+    z = jax.scipy.special.ndtri(q) - skew
+    z = jnp.where(skew * z < -0.9, -0.9 / skew, z)
+    return mean + sd * z * (1 + skew * z * (1 + skew * z / 3))
+
+
 def _search(law: Any, q: Array) -> Array:
     """Newton steps on the log of the smaller tail, kept in a bracket. Atoms are tried first."""
     upper = q > 0.5
@@ -47,13 +55,16 @@ def _search(law: Any, q: Array) -> Array:
         jump, excess = law._mass_at(t), sign * (tail - target)
         reached = excess >= jnp.where(jump > 0, -1e-14 * target, 0.0)
         low, high = jnp.where(reached, state.low, t), jnp.where(reached, t, state.high)
-        misfit = jnp.log(target / tail)
-        move = misfit * tail / slope
+        beside = tail - sign * jump * reached  # The limit from the quantile's side of an atom.
+        misfit = jnp.log(target / beside)
+        move = misfit * beside / slope
         inward = jnp.isfinite(edge) & (move / (t - edge) < -1e-3)
         newton = jnp.where(inward, edge + (t - edge) * jnp.exp(move / (t - edge)), t + move)
-        useful = (newton > low) & (newton < high) & (state.steps % 3 < 2 + (state.steps < 12))
+        useful = (newton > low) & (newton < high) & (state.steps % 3 < 2 + (state.steps < _FREE_STEPS))
         middle = _float_between(low, high)
-        following = jnp.where(useful, newton, middle)
+        # An overshoot within an ordinary bracket needs no search over all scales.
+        ordinary = (state.steps < _FREE_STEPS) & (high - low < 1e3 * jnp.sqrt(variance))
+        following = jnp.where(useful, newton, jnp.where(ordinary, low / 2 + high / 2, middle))
         inside = (masses > 0) & (atoms > low) & (atoms < high)
         nearest = jnp.argmin(jnp.where(inside, jnp.abs(atoms - following), jnp.inf))
         following = jnp.where(inside.any(), atoms[nearest], following)
@@ -68,7 +79,7 @@ def _search(law: Any, q: Array) -> Array:
 
     low = jnp.maximum(jnp.nextafter(bottom, -jnp.inf) - 1e-307, -_LARGEST)
     high = jnp.minimum(top, _LARGEST)
-    guess = mean + jnp.sqrt(variance) * jax.scipy.special.ndtri(q)
+    guess = _guess(q, mean, jnp.sqrt(variance), bottom, top)
     guess = jnp.where((guess > bottom) & (guess < top), guess, mean)
     guess = jnp.where((guess >= bottom) & (guess <= high), guess, _float_between(low, high))
     trivial = ~(target > 0) | (bottom == top)

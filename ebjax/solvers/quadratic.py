@@ -1,6 +1,6 @@
 """A concave quadratic maximised over the nonnegative orthant, by an active-set method."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -130,10 +130,14 @@ def _eliminate(matrix: np.ndarray, vector: np.ndarray) -> np.ndarray:
     panels = []
     for start in range(0, len(vector), _PANEL):
         own = slice(start, start + _PANEL)
-        linked = own.stop + (np.abs(matrix[own, own.stop :]) > 1e-15).any(axis=0).nonzero()[0]
+        linked: Any = own.stop + (np.abs(matrix[own, own.stop :]) > 1e-15).any(axis=0).nonzero()[0]
+        corner: Any = np.ix_(linked, linked)
+        if 3 * len(linked) > len(vector) - own.stop:  # A slice is updated several times faster.
+            linked = slice(own.stop, None)
+            corner = linked, linked
         link = matrix[own, linked]
         solved = np.linalg.solve(matrix[own, own], np.column_stack([link, vector[own]]))
-        matrix[np.ix_(linked, linked)] -= link.T @ solved[:, :-1]
+        matrix[corner] -= link.T @ solved[:, :-1]
         vector[linked] -= link.T @ solved[:, -1]
         panels.append((own, linked, solved))
     for own, linked, solved in reversed(panels):
