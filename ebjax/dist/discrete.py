@@ -65,7 +65,7 @@ class Discrete(Distribution, Law):
 
     def _mass(self, where: Array) -> Array:
         """Each tail is summed on its own, since 1 less the other would lose a small one."""
-        total = _sum(jnp.where(where, self.weights, 0.0)) / self._total()
+        total = self.weights @ (1.0 * where) / self._total()
         return jnp.where(total > 1, 1.0, total)
 
     def _tails(self, t: Array) -> tuple[Array, Array]:
