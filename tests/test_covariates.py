@@ -253,3 +253,14 @@ def test_custom_without_covariates_and_with_bad_priors():
         eb.fit(data, F.Custom(lambda p, _: p, 1.0))
     with pytest.raises(ValueError, match="row 0 gets a prior from make_prior that is invalid"):
         eb.fit(data, F.Custom(lambda p, _: dist.Normal(0, p), -1.0))
+
+
+def test_a_custom_fit_of_many_rows_ends_at_the_optimum_of_all():
+    x, _, z = regression(140_000)
+
+    def make_prior(params, z):
+        return dist.Normal(params[0] + params[1:3] @ z, jnp.exp(params[3]))
+
+    fit = eb.fit(eb.NormalData(x, covariates=z), F.Custom(make_prior, np.zeros(4)))
+    slopes, squares = np.linalg.lstsq(np.c_[np.ones(len(x)), z], x)[:2]
+    assert_allclose(fit.parameters, [*slopes, np.log(squares[0] / len(x) - 1) / 2], rtol=1e-8)

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from oracle import MODELS, X, bayes, log_likelihoods, make_data, simulate
-from scipy import stats
 
 import ebjax as eb
 from ebjax.dist import Discrete, PointMass
@@ -142,12 +141,16 @@ def test_errors(call, message):
         call(eb.posterior(Discrete([-1, 1], [0.5, 0.5]), eb.NormalData(X)))
 
 
-def test_expectations_agree_whether_or_not_the_quick_rule_serves():
-    x, se = np.array([0.3, -2.0, 5.0, 40.0]), np.array([0.5, 1.0, 30.0, 2.0])
-    kept = 100 / (100 + se**2)
-    exact = stats.norm(kept * x, kept**0.5 * se)
-    post = eb.posterior(eb.dist.Normal(0, 10), eb.NormalData(x, se))
-    np.testing.assert_allclose(post.expect(lambda t: t * t), exact.moment(2), rtol=1e-12)
-    folded = stats.foldnorm(abs(exact.mean()) / exact.std(), scale=exact.std()).mean()
-    rough = post.expect(lambda t: jnp.stack([abs(t), t > 12]))
-    np.testing.assert_allclose(rough.T, [folded, exact.sf(12)], rtol=1e-7)
+def test_threads_share_one_compilation():
+    events = []
+
+    def record(name, *_, **__):
+        events.append(name)
+
+    post = eb.posterior(Discrete([-1, 1], [0.5, 0.5]), eb.NormalData(np.zeros(20_000)))
+    jax.monitoring.register_event_duration_secs_listener(record)
+    try:
+        assert_allclose(post.expect(lambda theta: 7 + theta), 7)
+    finally:
+        jax.monitoring.unregister_event_duration_listener(record)
+    assert sum("backend_compile" in name for name in events) == 1

@@ -102,7 +102,8 @@ def _side_by_side(run: Callable[[Any], Tree], jobs: list[Any]) -> list[Tree]:
     device = default_device()
 
     def in_scope(job: Any) -> Tree:
-        with float64_scope(), jax.default_device(device):
+        # These are the caller's settings. Under any others, the step would be compiled again.
+        with float64_scope(), jax.default_device(device), jax.set_mesh(None):
             return run(job)
 
     pool = _pool(os.getpid())

@@ -11,7 +11,7 @@ from .units import Rows, map_units
 
 # No edge is a round number, at which a kink would show in neither panel.
 _EDGES = 1.0837 * 4.0 ** np.arange(-48, 49)
-_PARTS, _DEEPEST, _MOST_PANELS, _MOST_POINTS = 8, 17, 64, 3
+_PARTS, _DEEPEST, _MOST_PANELS, _MOST_POINTS = 8, 17, 64, 15
 _TOLERANCE = 1e-13
 # A smooth function is a polynomial, to that tolerance, before its panel is split so often.
 _SMOOTH_DEPTH = 3
@@ -33,7 +33,7 @@ def _is_rough(values: Array, sizes: Array) -> Array:
 
 
 def rough_points(function: Callable[[Array], Array]) -> np.ndarray | None:
-    """In order: 0, and the sharpest few points elsewhere. None if the function seems to be 0.
+    """In order: 0, and the sharpest points elsewhere. None if the function seems to be 0.
 
     Eager only. A point that this misses costs time, since the rule that uses them checks itself.
     """

@@ -100,13 +100,15 @@ def fold_units(
     keep: bool = True,
     in_cache: bool = False,
     plain: bool = False,
+    usual_rows: int | None = None,
 ) -> tuple[Tree, Tree]:
     """Thread `carry` through blocks of `rows`; return it and, if `keep`, the values for each row.
 
     `step` must be hashable and close over no arrays, which go in `shared`. If `merge` can join two
     carries, with the initial one as its identity, stretches of rows run side by side. `in_cache`
     asks for still smaller blocks, which suits a step that reads its matrix several times. A
-    `plain` step has only short formulas.
+    `plain` step has only short formulas. One that is slow to compile keeps to blocks of at most
+    `usual_rows`, short of `MANY_ROWS`.
     """
     cpu = _sizes() is _CPU
     if not _from_host(rows):
@@ -121,6 +123,8 @@ def fold_units(
         return carry, values if keep else None
 
     size = inner = min(_block_size(rows, width), stored.PIECE if is_streamed(rows) else 2**62)
+    if usual_rows and cpu and rows.size < MANY_ROWS:
+        size = inner = min(size, usual_rows)
     if in_cache and cpu:
         inner = min(size, max(_CACHED_ROWS, 2 ** (_CACHED_ELEMENTS // width).bit_length()))
     if rows.size >= MANY_ROWS and cpu and (inner < size or width == 1):

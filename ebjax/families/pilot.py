@@ -102,13 +102,13 @@ def _padded(rows: Rows) -> Rows:
     return pad(rows, next(size for size in _SIZES if size >= rows.size))
 
 
-def _sample_limit(cheap: bool) -> int:
+def sample_limit(cheap: bool) -> int:
     return _SIZES[-1 if cheap else 0]
 
 
 def _stands_for_itself(rows: Rows, cheap: bool) -> bool:
     """Halving the rows would not repay the passes that correct for it."""
-    return rows.size <= 2 * _sample_limit(cheap)
+    return rows.size <= 2 * sample_limit(cheap)
 
 
 def thinned_units(rows: Rows, size: int) -> Rows:
@@ -123,7 +123,7 @@ def thinned_units(rows: Rows, size: int) -> Rows:
 
 def subsample(rows: Rows, *, cheap: bool = True) -> Rows:
     """Few enough rows to search on. Fewer still unless the likelihood is `cheap`."""
-    limit = _sample_limit(cheap)
+    limit = sample_limit(cheap)
     return _padded(fetch(rows) if _stands_for_itself(rows, cheap) else thinned_units(rows, limit))
 
 
@@ -149,7 +149,7 @@ def stand_ins(model: Data, rows: Rows, seen: Survey, *, cheap: bool = True) -> S
     )
     filled = (cells.weights > 0).any()
     sample = branch(
-        filled, lambda: _padded(compression.thinned(cells, _sample_limit(cheap))), sampled
+        filled, lambda: _padded(compression.thinned(cells, sample_limit(cheap))), sampled
     )
     useful = is_eager() and filled and cells.size < rows.size / 8
     return StandIns(sample, _padded(cells) if useful else None)

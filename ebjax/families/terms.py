@@ -10,6 +10,7 @@ from .._numerics.units import Rows
 from ..dist.law import Law
 from ..solvers.objective import Terms, expanded
 from .links import Link
+from .pilot import sample_limit
 from .smooth import Marginal
 
 Values = dict[str, Tree]
@@ -18,6 +19,10 @@ Values = dict[str, Tree]
 class ParametricTerms(Marginal):
     family: Any
     links: dict[str, Link]
+
+    @property
+    def usual_rows(self) -> int:  # type: ignore[override]
+        return sample_limit(cheap=self.width == 1)
 
     def sizes(self) -> dict[str, int]:
         """The number of coordinates of each free parameter."""

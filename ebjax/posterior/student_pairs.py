@@ -26,19 +26,55 @@ def _limits(se: Array, df: Array, collapsed: Array) -> tuple[Array, Array]:
     return jnp.where(se == 0, 1e-100, se), jnp.where(normal, 1e30, df)
 
 
+class StudentTimesNormal(Component):
+    """Moments have a quick route. The general one is slow to trace, so it waits until needed."""
+
+    loc: Array
+    scale: Array
+    x: Array
+    se: Array
+    df: Array
+
+    def _standardised(self) -> tuple[Array, tuple[Array, ...]]:
+        """A unit of θ, and the arguments of `student_normal` in it."""
+        se, df = _limits(self.se, self.df, self.scale == 0)
+        unit = stop_gradient(jnp.maximum(jnp.abs(self.scale), se))
+        return unit, ((self.x - self.loc) / unit, (self.scale / unit) ** 2, (se / unit) ** 2, df)
+
+    def _observed(self) -> Array:
+        return (self.se == 0) & (self.scale != 0)
+
+    def _moments(self) -> tuple[Array, Array]:
+        (unit, standard), observed = self._standardised(), self._observed()
+        shift, variance = student_normal.signal_moments(*standard)
+        mean = jnp.where(observed, self.x, self.loc + unit * shift)
+        return mean, jnp.where(observed, 0.0, unit * unit * variance)
+
+    def _support(self) -> tuple[Array, Array]:
+        low, high = Normal._unchecked(self.loc, self.scale)._support()
+        return jnp.where(self._observed(), self.x, low), jnp.where(self._observed(), self.x, high)
+
+    def _prepared(self) -> Component:
+        prior = Normal._unchecked(self.loc, self.scale)
+        return integrate_pair(_MODEL, prior, self.x, self.se, self.df)[1]
+
+    def _tails(self, t: Array) -> tuple[Array, Array]:
+        return self._prepared()._tails(t)
+
+    def _quantile(self, q: Array) -> Array:
+        return self._prepared()._quantile(q)
+
+    def _expect(self, function: Callable[[Array], Array]) -> Array:
+        return self._prepared()._expect(function)
+
+    def _sample(self, key: Array, n: int) -> Array:
+        return self._prepared()._sample(key, n)
+
+
 def student_normal_pair(prior: Normal, x: Array, se: Array, df: Array) -> tuple[Array, Component]:
-    """Tails, expectations and draws come from the general route, which costs nothing if unused."""
-    posterior = integrate_pair(_MODEL, prior, x, se, df)[1]
-    observed = (se == 0) & (prior.scale != 0)
-    se, df = _limits(se, df, prior.scale == 0)
-    unit = stop_gradient(jnp.maximum(jnp.abs(prior.scale), se))
-    standard = (x - prior.loc) / unit, (prior.scale / unit) ** 2, (se / unit) ** 2
-    shift, variance = student_normal.signal_moments(*standard, df)
-    mean = jnp.where(observed, x, prior.loc + unit * shift)
-    posterior = posterior._replace(
-        mean=mean, variance=jnp.where(observed, 0.0, unit * unit * variance)
-    )
-    return student_normal.log_density(*standard, df) - log(unit), posterior
+    posterior = StudentTimesNormal._unchecked(prior.loc, prior.scale, x, se, df)
+    unit, standard = posterior._standardised()
+    return student_normal.log_density(*standard) - log(unit), posterior
 
 
 class _Window(NamedTuple):

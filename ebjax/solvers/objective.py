@@ -27,6 +27,7 @@ class Terms(Record):
 
     count = 1
     width = 1  # about how many values one unit holds
+    usual_rows = 4096  # those of a sample, whose compiled passes then serve for more rows too
     generic = True  # whether `derivatives` are left to autodiff
     plain = False  # whether a unit's formulas are short
     finished = False  # whether `finish` does more than take the first sum
@@ -144,6 +145,7 @@ class Objective(NamedTuple):
             keep=False,
             in_cache=self.terms.width > 1,
             plain=self.terms.width == 1 and (self.terms.plain or self.rows.size < MANY_ROWS),
+            usual_rows=self.terms.usual_rows,
         )[0]
 
     def value(self, coordinates: Array) -> Array:
