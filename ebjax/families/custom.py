@@ -61,24 +61,34 @@ class Custom(Family):
         if jax.tree.map(jnp.shape, start) != jax.tree.map(jnp.shape, _trainable(self.params)):
             raise ValueError("init must be an earlier fit of this family, or be shaped like params")
 
-        def whole(trained: Tree) -> Tree:
-            return jax.tree.map(lambda old, new: old if new is None else new, self.params, trained)
-
-        def make_prior(trained: Tree, covariates: Array) -> Distribution:
-            prior = self.make_prior(whole(trained), covariates)
-            if not isinstance(prior, Distribution) or prior._units() is not None:
-                raise ValueError(
-                    f"make_prior must return one distribution from ebjax.dist, not {prior!r}"
-                )
-            return prior
-
         covariates = None if data.covariates is None else np.zeros(data.covariates.shape[1:])
-        examples = jax.tree.map(
-            lambda a: jax.ShapeDtypeStruct(a.shape, np.float64), (start, covariates)
-        )
-        closure = Closure("make_prior", make_prior, *examples, identity=self.make_prior)
+        closure = traced_prior(self.make_prior, self.params, covariates)
         found = _Traced._unchecked(closure, start)._estimate(data, None, tol, solver)
-        return found._replace(parameters=whole(found.parameters))
+        return found._replace(parameters=with_untrained(found.parameters, self.params))
+
+
+def with_untrained(trained: Tree, params: Tree) -> Tree:
+    """`trained` has None for the leaves that a fit holds fixed, which `params` supplies."""
+    if params is None:
+        return trained
+    return jax.tree.map(lambda old, new: old if new is None else new, params, trained)
+
+
+def traced_prior(make_prior: Callable[..., Any], params: Tree, covariates: Array) -> Closure:
+    """`make_prior` as a function of the estimated leaves and of one unit's covariates."""
+
+    def checked(trained: Tree, covariates: Array) -> Distribution:
+        prior = make_prior(with_untrained(trained, params), covariates)
+        if not isinstance(prior, Distribution) or prior._units() is not None:
+            raise ValueError(
+                f"make_prior must return one distribution from ebjax.dist, not {prior!r}"
+            )
+        return prior
+
+    examples = jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct(a.shape, np.float64), (_trainable(params), covariates)
+    )
+    return Closure("make_prior", checked, *examples, identity=make_prior)
 
 
 def _trainable(params: Tree) -> Tree:

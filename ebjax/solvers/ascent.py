@@ -123,8 +123,10 @@ def _is_settled(
 ) -> Array:
     """Whether a climb is bound for its `rival`, or for a lower summit. `before` is its last gap."""
     drop, miss = rival.at.value - at.value, coordinates + model.step - rival.coordinates
-    merging = (abs(model.gap - drop) < 0.3 * drop) & (_length(miss, coordinates) < 0.2)
-    merging &= abs(miss @ rival.at.hessian @ miss) < 0.1 * drop
+    merging = (model.gap > 0.8 * drop) & (model.gap < 1.03 * drop)
+    merging &= (_length(miss, coordinates) < 0.2) & (
+        abs(miss @ rival.at.hessian @ miss) < drop / 10
+    )
     return merging | ((model.gap < before / 2) & (model.gap < 1e-5) & (1000 * model.gap < drop))
 
 

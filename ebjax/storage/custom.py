@@ -5,12 +5,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from .._numerics.closure import Closure
 from .._numerics.precision import in_float64
 from .._numerics.pytree import Array, Tree
-from ..dist import Conditional, Distribution
+from ..dist import Conditional
 from ..dist.conditional import Rule
-from ..families.custom import _CustomRule, _trainable
+from ..families.custom import _CustomRule, _trainable, traced_prior
 from ..fitting import Fit
 from .values import Leaves
 
@@ -36,13 +35,6 @@ def examples(prior: Conditional) -> tuple[Array, Array]:
 def _values_at(rule: Rule, covariates: Array) -> Array:
     leaves = jax.tree.leaves(in_float64(_CustomRule.__call__, rule, covariates, like=None))
     return np.concatenate([leaf.ravel() for leaf in leaves])
-
-
-def with_untrained(trained: Tree, params: Tree) -> Tree:
-    """`trained` has None for the leaves that a fit holds fixed, which `params` supplies."""
-    if params is None:
-        return trained
-    return jax.tree.map(lambda old, new: old if new is None else new, params, trained)
 
 
 class CustomPrior(NamedTuple):
@@ -90,19 +82,12 @@ class CustomPrior(NamedTuple):
             )
         params = self._filled(stored.params)
         trained = _trainable(params)
-
-        def make_prior(trained: Tree, covariates: Array) -> Distribution:
-            return self.make_prior(with_untrained(trained, params), covariates)
-
-        shapes = jax.tree.map(
-            lambda a: jax.ShapeDtypeStruct(a.shape, np.float64), (trained, centre)
-        )
         mismatch = (
             "make_prior does not give the prior that was saved; pass the function that was fitted, "
             f"and if some of its parameters were not estimated, {_PASS_PARAMS}"
         )
         try:
-            closure = Closure("make_prior", make_prior, *shapes, identity=self.make_prior)
+            closure = traced_prior(self.make_prior, params, centre)
         except Exception as error:
             raise ValueError(f"{mismatch} (it raised {error!r})") from error
         # A fit gives the arrays that the function closes over the float type of its results.

@@ -15,12 +15,12 @@ from ..dist.base import check_broadcast
 from ..dist.conditional import Rule
 from ..dist.discrete import VectorDiscrete
 from ..families.base import Flags
-from ..families.custom import _CustomRule
+from ..families.custom import _CustomRule, with_untrained
 from ..families.location_scale import _Shifting
 from ..families.regression import LinearRule
 from ..fitting import Fit
 from ..solvers.status import Status
-from .custom import StoredRule, examples, with_untrained
+from .custom import StoredRule, examples
 from .values import (
     Node,
     read_array,
