@@ -50,8 +50,11 @@ def _largest_block(width: int) -> int:
 
 def _block_size(rows: Rows, width: int) -> int:
     """The number of rows in each block of an eager pass."""
-    fitting = (size for size, count in _sizes().rows.items() if count * size >= rows.size)
-    return min(next(fitting, rows.size), _largest_block(width))
+    sizes = _sizes().rows
+    fitting = (size for size, count in sizes.items() if count * size >= rows.size)
+    # Rows padded to one block keep it.
+    size = rows.size if rows.size in sizes else next(fitting, rows.size)
+    return min(size, _largest_block(width))
 
 
 def pad_like(rows: Rows, other: Rows, width: int = 1) -> Rows:
