@@ -1,5 +1,6 @@
 """Times the NPMLE and its posterior. `python benchmarks/npmle.py --help` lists the parts."""
 
+import copy
 import multiprocessing
 import resource
 import sys
@@ -65,7 +66,8 @@ def peer(options):
 def _large_row(model, prior, n, seed):
     columns = simulate(model, prior, n, seed)
     family = NPMLE(even_grid(columns[0]) if model == "custom" else GRID_SIZE)
-    seconds, fit = best_time(lambda: eb.fit(make_data(model, columns), family), 2)
+    # A copy lets go of the data, which would otherwise count twice toward the peak.
+    seconds, fit = best_time(lambda: copy.copy(eb.fit(make_data(model, columns), family)), 2)
     post = fit.posterior(make_data(model, columns))
     post.mean(), post.sd()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
