@@ -78,3 +78,10 @@ def test_a_loss_under_truncated_posteriors(prior, density):
 def test_rough_points(function, points):
     closure = Closure("f", function, jax.ShapeDtypeStruct((), np.float64))
     assert_allclose(in_float64(rough_points, closure, like=()), points, rtol=1e-9)
+
+
+def test_no_position_of_a_kink_slips_through_the_smooth_rule():
+    mean = np.linspace(0, 6, 4001)
+    post = eb.posterior(dist.Normal(0, 2**0.5), eb.NormalData(2 * mean, 2**0.5))
+    exact = mean * stats.norm.cdf(mean) + stats.norm.pdf(mean)
+    assert_allclose(post.expect(lambda t: jnp.maximum(t, 0)), exact, rtol=5e-9)

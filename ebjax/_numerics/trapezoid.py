@@ -56,10 +56,15 @@ class Hasty(Record):
 
 
 def _error(terms: Array, ends: int) -> Array:
-    """Of sums along the last axis: what half of the nodes change, and the `ends` outermost."""
+    """Of sums along the last axis: their finest ripple, and the `ends` outermost terms.
+
+    The alternating sum vanishes for some positions of a kink. A slightly longer wave has two
+    phases, which cannot both vanish.
+    """
     index = np.arange(terms.shape[-1])
     outer = 1.0 * (np.minimum(index, index[::-1]) < ends)
-    return jnp.abs(terms @ (-1.0) ** index) + jnp.abs(terms) @ outer
+    ripple = sum(jnp.abs(terms @ wave(0.95 * np.pi * index)) for wave in (np.cos, np.sin))
+    return ripple + jnp.abs(terms) @ outer
 
 
 def _weighted_mean(weights: Array, values: Array, ends: int) -> tuple[Array, Array, Array]:
