@@ -6,10 +6,12 @@
 
 A problem depends only on the seed and its index. Indices run pair by pair, since most of the time
 is compilation. The exit status is 1 after any crash, NaN or false `converged`, or if under 99.5% of
-the fits converge. Data that are refused as past the grid's limit count as not converged.
+the fits converge. Data that are refused as past the grid's limit count as not converged. At seed 0,
+it is also 1 if a status or a log-likelihood differs from that of 0.3.0 in `sweep_baseline.csv`.
 """
 
 import argparse
+import csv
 import sys
 import time
 import traceback
@@ -17,6 +19,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable
 from itertools import groupby
+from pathlib import Path
 from typing import NamedTuple
 
 import certificates as check
@@ -30,7 +33,10 @@ import ebjax as eb
 from ebjax import families as fam
 
 TOL, REQUIRED_SHARE = 1e-8, 0.995
-FAULTS = "crash", "NaN", "false converged"
+FAULTS = "crash", "NaN", "false converged", "changed"
+BASELINE = list(
+    csv.DictReader(Path(__file__).with_name("sweep_baseline.csv").read_text().splitlines())
+)
 OUTCOMES = "converged", "not converged", "refused", *FAULTS
 
 # Ranges of N with their chances. Each range past 512 is compiled afresh.
@@ -273,6 +279,17 @@ def verdict(case, fit, certify):
     return f"log-likelihood off by {error:.2g}, {gain:.2g} to gain, {allowed:.2g} allowed"
 
 
+def change(index, case, fit):
+    """How the fit differs from the baseline, or an empty string. A stalled fit may converge."""
+    status, total = BASELINE[index]["status"], float(BASELINE[index]["log_likelihood"])
+    same = fit.status.name == status or (status == "STALLED" and fit.converged)
+    if same and abs(fit.log_likelihood - total) <= 2 * TOL * case.weights.sum() + 1e-12 * abs(
+        total
+    ):
+        return ""
+    return f"{fit.status.name} at {fit.log_likelihood!r}, from {status} at {total!r}"
+
+
 def outcome(index, seed=0):
     """One of `OUTCOMES`, and a remark."""
     case = problem(index, seed)
@@ -294,6 +311,8 @@ def outcome(index, seed=0):
         return "crash", "".join(traceback.format_exception(error, limit=-2))
     if undefined := [name for name, values in results.items() if np.isnan(values).any()]:
         return "NaN", ", ".join(undefined)
+    if seed == 0 and (remark := change(index, case, fit)):
+        return "changed", remark
     if not fit.converged:
         return "not converged", f"{fit.status!r}, gap {fit.gap / fit.units:.2g} a unit"
     remark = verdict(case, fit, PAIR_OF[index].certify)
