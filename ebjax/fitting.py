@@ -1,5 +1,6 @@
 """Estimating a prior."""
 
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, NamedTuple
 
@@ -13,19 +14,21 @@ from ._numerics.staging import is_traced
 from .data import MultivariateNormalData, NormalData, StudentData
 from .data.base import Data
 from .data.batches import from_batches
-from .decisions.intervals import WIDENED, evidence_of
-from .decisions.rates import Basis, Rates, error_rates
-from .decisions.tables import selected, sign_columns
+from .decisions.predictive import SPIKE_FAMILIES, predictive_of
+from .decisions.tables import MARGIN, Question, selected, tabulated
 from .describing import described
-from .dist import Distribution
-from .families import NPMLE, Custom, Family
+from .dist import Distribution, Normal
+from .families import NPMLE, Adaptive, Custom, Family
 from .families.base import Flags
 from .posterior import Posterior, posterior
 from .posterior.passes import check_pair
 from .solvers.base import Solver, announce, checked_tol
 
-_ASH_NULL_WEIGHT = 10
-_COLUMNS = "mean", "sd", "lower", "upper", "lfsr", "lfdr", "svalue", "qvalue"
+_COLUMNS = "mean", "sd", "lower", "upper", "lfsr", "lfdr", "svalue", "qvalue", "error_rate"
+_DATA_FREE = (
+    "which this fit lacks, since it was stored in format 1 or has been through jit, vmap or "
+    "jax.tree.map; fit again, and pass fit.detached() into or out of any transformation"
+)
 
 
 class Fit(Record):
@@ -61,6 +64,9 @@ class Fit(Record):
     family: str
     units: Array
     noise: Array
+    # What `detached` has computed from the data, or None.
+    _predictive: Distribution | None
+    _errors: Tree
 
     # Kept out of the pytree, so that no transformation copies the data.
     _source: ClassVar["_Source | None"] = None
@@ -71,25 +77,61 @@ class Fit(Record):
         return {
             name: value
             for name, value in fields
-            if name != "noise" and (name not in optional or repr(value) not in ("{}", "()"))
+            if name not in ("noise", "_predictive", "_errors")
+            and (name not in optional or repr(value) not in ("{}", "()"))
         }
 
     def __str__(self) -> str:
         return repr(self) if is_traced(self) or np.ndim(self.gap) else described(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self._fields}
+        return self.detached().__dict__
+
+    def detached(self) -> "Fit":
+        """A fit that gives the same answers and holds no reference to the data.
+
+        It computes `predictive` and the standard errors now. Saving, pickling and copying do this.
+        """
+        if self._source is None:
+            return self._replace()
+        try:
+            errors = self.standard_errors()
+        except ValueError:
+            errors = None
+        adaptive = self.family == "Adaptive"
+        return self._replace(_predictive=None if adaptive else self.predictive, _errors=errors)
+
+    @property
+    def predictive(self) -> Distribution:
+        """The distribution of a new unit's θ, allowing for the prior having been estimated.
+
+        For `Adaptive` it is `prior`. A named family is widened by its parameters' uncertainty, and
+        gives way to the adaptive prior as far as the data reject it. That is computed on first use.
+        """
+        if self.family == "Adaptive":
+            return self.prior
+        if self._predictive is not None:
+            return self._predictive
+        found = self.__dict__.get("_found")
+        if found is None:
+            found = predictive_of(self, self._source and self._source.data)
+            if not is_traced(found):
+                self.__dict__["_found"] = found
+        return found
+
+    @property
+    def _lacks_data(self) -> bool:
+        return self.family != "Adaptive" and self._predictive is None and self._source is None
 
     def posterior(self, data: Any) -> Any:
         """The posterior of fitted or new units: `ebjax.posterior(self.prior, data)`."""
         return posterior(self.prior, data, _fitted=True)
 
     def interval(self, data: Data, level: Any = 0.95) -> tuple[Array, Array]:
-        """`(lower, upper)` for each unit's θ, allowing for the prior having been estimated.
+        """`(lower, upper)` for each unit's θ: its posterior's equal tails under `predictive`.
 
-        On average over units they cover θ with about the probability `level`, or more, even where
-        the prior has collapsed to a point or has the wrong shape. `level` is a number or has shape
-        (N,). Works under `jit`, `vmap` and `grad`.
+        On average over units they cover θ with about the probability `level`, a number or of shape
+        (N,), even where the fitted prior has collapsed to a point or has the wrong shape.
 
         >>> import ebjax as eb
         >>> data = eb.NormalData([28, 8, -3, 7, -1, 1, 18, 12], [15, 10, 16, 11, 9, 11, 10, 18])
@@ -98,106 +140,136 @@ class Fit(Record):
         >>> print(fit.posterior(data).sd()[1], lower[1] < 0 < 15 < upper[1])
         0.0 True
         """
-        return self._widened(from_batches(data), level)[2:]
+        return self._reported(data).interval(level)
 
-    def summary(self, data: Data, level: Any = 0.95, *, null: Any = None) -> dict[str, Array]:
-        """A table with one row a unit, in input order, for `pandas.DataFrame` or Polars.
+    def summary(
+        self,
+        data: Data,
+        level: Any = 0.95,
+        *,
+        null: Any = None,
+        above: Any = None,
+        below: Any = None,
+        margin: Any = MARGIN,
+    ) -> dict[str, Array]:
+        """Each unit's posterior under `predictive`, as columns for `pandas.DataFrame` or Polars.
 
-        - `mean`, `sd`: of the posterior. `lower`, `upper`: from `interval`.
+        - `mean`, `sd`, and `lower`, `upper` as from `interval`.
         - `lfsr`: the chance that θ is not strictly on its likelier side of `null`.
-        - `lfdr`: the chance that θ is `null`, if the prior has a spike there.
+        - `lfdr`: the chance that θ is `null`, if the fitted prior has a spike there.
         - `svalue`, `qvalue`: their means over all units with a rate no larger than this one's.
+        - `error_rate`: given `above` or `below`, the chance that the claim of `select` is wrong.
 
-        `null` is 0 for normal and Student data. Other data get rates only if it is given. The rates
-        allow for the prior having been estimated, as in `select`. Needs concrete input.
+        `null` is 0 for normal and Student data. Other data get its rates only if it is given.
+        `margin` is as in `select`.
         """
-        data = from_batches(data)
-        table = dict(zip(_COLUMNS[:4], self._widened(data, level), strict=True))
-        if isinstance(data, MultivariateNormalData) and null is None:
-            return {
-                f"{name}_{j}": part[:, j]
-                for j in range(data.x.shape[1])
-                for name, part in table.items()
-            }
-        if null is None and not isinstance(data, NormalData | StudentData):
-            return table
-        thresholds = {"null": 0.0 if null is None else null}
-        rates = self._rates(data, thresholds)
-        table |= in_float64(sign_columns, rates, data, like=data)
+        post = self._reported(data)
+        data, level = post.data, post._argument("level", level, probability=True)
+        null = 0.0 if null is None and isinstance(data, NormalData | StudentData) else null
+        if null is None and above is None and below is None:
+            table = dict(
+                zip(_COLUMNS, (post.mean(), post.sd(), *post.interval(level)), strict=False)
+            )
+            if not isinstance(data, MultivariateNormalData):
+                return table
+            columns = itertools.product(range(data.x.shape[1]), table)
+            return {f"{name}_{j}": table[name][:, j] for j, name in columns}
+        own, asked, lfdr = self._question(data, null=null, above=above, below=below, margin=margin)
+        table = in_float64(tabulated, post.prior, own, data, level, asked, like=data, lfdr=lfdr)
         return {name: table[name] for name in _COLUMNS if name in table}
 
-    def select(self, data: Data, *, above: Any = None, below: Any = None, fdr: Any = 0.1) -> Array:
+    def select(
+        self,
+        data: Data,
+        *,
+        above: Any = None,
+        below: Any = None,
+        fdr: Any = 0.1,
+        margin: Any = MARGIN,
+    ) -> Array:
         """A mask of the largest set of units whose expected share of errors is at most `fdr`.
 
         The claim about each unit is θ > `above`, or θ < `below`. With both, it is that θ lies
         between them if `above < below`, and otherwise that one of the two holds. Units with equal
         data are taken or left together, and omitted rows are left.
 
-        The chance of an error comes from the fitted units through a prior that is free to put an
-        atom at each threshold, so the family need not be right. Needs concrete input.
+        A narrow cluster of the prior within `margin` of a unit's standard errors from a threshold
+        counts against the claim, since a small bias or an understated error would look the same.
+        A `margin` of 0 trusts the stated errors exactly.
 
         >>> import ebjax as eb
         >>> data = eb.NormalData([0.3, -0.8, 0.1, 1.1, -0.2, -1.4, 0.6, 6.0, 7.5, -0.5])
         >>> eb.fit(data).select(data, above=0, fdr=0.1).nonzero()[0]
         array([7, 8])
         """
-        given = {name: t for name, t in [("above", above), ("below", below)] if t is not None}
-        if not given:
+        if above is None and below is None:
             raise ValueError("select needs a threshold: above=, below= or both")
-        data, fdr = from_batches(data), as_number("fdr", fdr)
-        rates = self._rates(data, given)
-        if not 0 <= fdr <= 1:
+        post, fdr = self._reported(data), as_number("fdr", fdr)
+        if not is_traced(fdr) and not 0 <= fdr <= 1:
             raise ValueError(f"fdr must be a number from 0 to 1, not {fdr}")
-        return in_float64(selected, rates.error, data, fdr, like=data)
+        own, asked, _ = self._question(
+            post.data, null=None, above=above, below=below, margin=margin
+        )
+        return in_float64(selected, fdr, post.prior, own, post.data, None, asked, like=post.data)
 
     def standard_errors(self) -> Tree:
         """The standard error of each estimated parameter, from the objective's Hessian.
 
         They are shaped like `parameters`, with a dict for coefficients. A parameter on its boundary
-        or unidentified gets NaN. Under `jit` and `vmap`, call this inside the transformation.
+        or unidentified gets NaN.
         """
-        if self._source is None:
-            raise ValueError(
-                "standard errors need the fit's data, which a loaded, copied or transformed fit "
-                "does not keep; call standard_errors() on the result of eb.fit itself"
-            )
-        return self._source.errors()
+        if self._source is not None:
+            return self._source.errors()
+        if self._lacks_data:
+            raise ValueError(f"standard errors need the fitted data, {_DATA_FREE}")
+        if self._errors is None:
+            raise ValueError(f"this {self.family} fit has no standard errors")
+        return self._errors
 
-    def _widened(self, data: Data, level: Any) -> tuple[Array, ...]:
-        post = Posterior(self.prior, data, _fitted=True)
-        level = post._argument("level", level, probability=True)
-        own, shared = (level, None) if level.ndim else (None, level)
-        return post._run(WIDENED, own, (evidence_of(self), shared))
-
-    def _rates(self, data: Data, thresholds: dict[str, Any]) -> Rates:
+    def _reported(self, data: Data) -> Posterior:
+        data = from_batches(data)
         check_pair(self.prior, data)
+        return Posterior(self.predictive, data, _fitted=True)
+
+    def _question(self, data: Data, **given: Any) -> tuple[Distribution | None, Question, bool]:
+        """The prior whose rates are the least allowed, the question, and if `null` is a spike."""
         if isinstance(data, MultivariateNormalData):
             raise ValueError(
                 "data: error rates need a θ that is one number; fit that coordinate alone"
             )
-        if is_traced(self, data, thresholds):
-            raise ValueError(
-                "select and summary choose among models, which cannot be traced; call them outside "
-                "jit, vmap and grad, where fit.interval and the posterior's methods do work"
-            )
-        source = self._source
-        if source is None or type(source.data) is not type(data):
-            return error_rates(self, data, thresholds, Basis(data, False, {}))
-        favours_null = bool(np.all(getattr(source.family, "null_weight", 1) >= _ASH_NULL_WEIGHT))
-        basis = Basis(source.data, favours_null, source.priors)
-        return error_rates(self, data, thresholds, basis)
+        if self._lacks_data:
+            raise ValueError(f"error rates need a check of the family on its data, {_DATA_FREE}")
+        if given["margin"] is None:
+            raise ValueError("margin must be a number >= 0, not None")
+        values = {name: v if v is None else as_number(name, v) for name, v in given.items()}
+        for name, value in values.items():
+            if value is None or is_traced(value):
+                continue
+            if name == "margin" and not 0 <= value < np.inf:
+                raise ValueError(f"margin must be a number >= 0, not {value}")
+            if name != "margin" and data._unsuitable(np.float64(value), name).failed:
+                kind = type(data).__name__
+                raise ValueError(f"{name} is {value}, outside the range of θ for {kind}")
+
+        def has_spike(at: Array | None) -> bool:
+            if at is None or self.family == "Adaptive" or isinstance(self.prior, Normal):
+                return False
+            known = self.family in SPIKE_FAMILIES or not is_traced(self.prior, at, data.covariates)
+            return known and self.posterior(data)._has_spike(at)
+
+        spikes = {name: has_spike(values[name]) for name in ("null", "above", "below")}
+        own = self.prior if self.family in SPIKE_FAMILIES or any(spikes.values()) else None
+        return own, Question(**values, spiked=np.asarray(spikes["above"])), spikes["null"]
 
 
 class _Source(NamedTuple):
     data: Data
-    family: Family
     errors: Callable[[], Tree]
-    priors: dict[Any, Any]
 
 
 def fit(
     data: Data | Iterable[Data] | Callable[[], Iterable[Data]],
-    family: Family = NPMLE(),  # noqa: B008 (immutable)
+    family: Family | None = None,
     *,
     init: Any = None,
     solver: Solver | None = None,
@@ -209,7 +281,8 @@ def fit(
     Args:
         data: The units, with their sampling model; or a source of such batches, as for
             `from_batches`.
-        family: The priors to search.
+        family: The priors to search. The default is `Adaptive()`; for a vector θ or `CustomData`,
+            which that does not suit, it is `NPMLE()`.
         init: Where to start: an earlier `Fit`, its prior, or for a mixture one weight a component.
         solver: For mixture weights, `solvers.Newton()` (the default) or `solvers.EM()`; for other
             families, `solvers.Gradient(optimizer)` (the default, with L-BFGS) or `Newton()`.
@@ -227,6 +300,8 @@ def fit(
     array([0.205, 0.594, 0.   , 0.201])
     """
     data = from_batches(data)
+    if family is None:
+        family = Adaptive() if Adaptive._suits(data) else NPMLE()
     if not isinstance(family, Family):
         raise ValueError(f"family must be like families.NPMLE(), not {family!r}")
     if not len(data):
@@ -238,4 +313,5 @@ def fit(
         *found, report, errors = family._estimate(data, start, checked_tol(tol), solver)
     report = report._replace(status=announce(report.status, report.gap))
     fields = dict(zip(Fit._fields[:3], found, strict=True)) | report._asdict()
-    return Fit(**fields, family=type(family).__name__, _source=_Source(data, family, errors, {}))
+    fields |= {"family": type(family).__name__, "_predictive": None, "_errors": None}
+    return Fit(**fields, _source=_Source(data, errors))

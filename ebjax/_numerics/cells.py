@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .pytree import Array, Tree
-from .special import exp, log
+from .special import exp, log, root
 from .staging import bincount, is_eager, namespace
 from .units import Rows, fold_units
 
@@ -96,7 +96,7 @@ def _claim_slots(table: _Table, key: Array, slot: Array, pending: Array) -> tupl
     return keys, slot, pending, fresh
 
 
-def _added(sums: Array, slot: Array, terms: Array) -> Array:
+def added(sums: Array, slot: Array, terms: Array) -> Array:
     """A large block adds into many copies of the table, so that fewer additions queue up."""
     if len(slot) <= _CONTENDED_ROWS:
         return sums.at[slot].add(terms, mode="drop")
@@ -142,7 +142,7 @@ class _Insert:
         a, b = (columns[i] - member[i][slot] for i in (0, 1))
         terms = jnp.stack([jnp.ones_like(a), a, b, a * a, a * b, b * b], axis=1)
         target = jnp.where(weights > 0, slot, size)
-        sums = _added(table.sums, target, weights[:, None] * terms)
+        sums = added(table.sums, target, weights[:, None] * terms)
         taken = _once_if(fresh.any(), lambda _: (keys != _EMPTY).sum(), table.taken)
         return _Table(keys, places, sums, member, jnp.where(lost.any(), size, taken))
 
@@ -228,7 +228,7 @@ def moment_matched_rows(cells: Cells) -> Rows:
     a, b, aa, ab, bb = (cells.moments / xp.where(cells.weight > 0, cells.weight, 1.0)[:, None]).T
 
     def spread(variance: Array, mean_square: Array) -> Array:
-        return xp.sqrt(xp.where(variance > 1e-12 * mean_square, variance, 0.0))
+        return root(xp.where(variance > 1e-12 * mean_square, variance, 0.0))
 
     sd_b = spread(bb - b * b, bb)
     slope = xp.where(sd_b > 0, (ab - a * b) / xp.where(sd_b > 0, sd_b, 1.0), 0.0)

@@ -82,6 +82,25 @@ def while_loop(proceed: Callable[[T], Array], step: Callable[[T], T], state: T) 
     return state
 
 
+def repeat(count: int, step: Callable[[T], T], state: T) -> T:
+    """A loop of fixed length, which has derivatives."""
+    if not is_eager():
+        return jax.lax.fori_loop(0, count, lambda _, state: step(state), state)
+    return functools.reduce(lambda state, _: step(state), range(count), state)
+
+
+def each(function: Callable[[Array], T], rows: Array) -> T:
+    """`function` of each row in turn, stacked. It is traced once."""
+    if not is_eager():
+        return jax.lax.map(function, rows)
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *map(function, rows))
+
+
+def constant(tree: T) -> T:
+    """Without derivatives."""
+    return tree if is_eager() else jax.lax.stop_gradient(tree)
+
+
 def branch(condition: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
     if is_eager():
         return if_true() if condition else if_false()

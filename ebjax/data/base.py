@@ -18,6 +18,7 @@ from .._numerics.lanes import is_repeated
 from .._numerics.pytree import Array, Record
 from .._numerics.staging import float64_scope, is_traced, namespace
 from .._numerics.units import Rows
+from ..dist.conjugate import CONJUGATES, Conjugate
 
 Missing = Literal["raise", "omit"]
 LEAVE_OUT = "weight 0 leaves the row out of the fit"
@@ -159,6 +160,10 @@ class Data(Record):
         cause = f"is not a finite value in [{low}, {high}], which {type(self).__name__} needs"
         return Check(~((theta >= low) & (theta <= high) & (abs(theta) < math.inf)), argument, cause)
 
+    def _conjugate(self) -> Conjugate | None:
+        """The components of a smooth prior on θ's range, if there are any."""
+        return next((kind for kind in CONJUGATES.values() if kind.domain == self._domain), None)
+
     # The model's view of the rows.
 
     def _model(self) -> Self:
@@ -252,15 +257,6 @@ class ScaledData(Data):
 
     def _to_scale(self, theta: Array) -> Array:
         return theta
-
-    def _moments_on_scale(self, mean: Array, sd: Array) -> tuple[Array, Array]:
-        """About the mean and sd of the position of a θ with this mean and sd."""
-        slope = self._slope(mean)
-        return self._to_scale(mean), sd / jnp.where(slope > 0, slope, 1.0)
-
-    def _unshrunk(self, z: Array, *row: Array) -> tuple[Array, Array]:
-        """`_locate`, such that z widths to either side cover θ as a normal's would."""
-        return self._locate(*row)
 
     def _kind(self, *row: Array) -> Array:
         """A whole number below 256 that sets apart rows which differ in a third column."""

@@ -79,10 +79,6 @@ class BinomialData(ScaledData):
     def _to_scale(self, theta: Array) -> Array:
         return 2 * angle(root(theta), root(namespace().maximum(1 - theta, 0.0)))
 
-    def _unshrunk(self, z: Array, *row: Array) -> tuple[Array, Array]:
-        """Anscombe's estimate, which covers at small counts."""
-        return self._locate(row[0] + 3 / 8, row[1] + 3 / 4)[0], self._locate(*row)[1]
-
     def _slope(self, theta: Array) -> Array:
         return root(namespace().maximum(theta * (1 - theta), 0.0))
 

@@ -71,9 +71,5 @@ class PoissonData(ScaledData):
     def _to_scale(self, theta: Array) -> Array:
         return 2 * root(theta)
 
-    def _unshrunk(self, z: Array, *row: Array) -> tuple[Array, Array]:
-        """Anscombe's, which covers at small counts."""
-        return self._locate(row[0] + 3 / 8, row[1])
-
     def _slope(self, theta: Array) -> Array:
         return root(theta)

@@ -76,13 +76,6 @@ class StudentData(ScaledData):
     def _locate(self, *row: Array) -> tuple[Array, Array]:
         return row[0], row[1]
 
-    def _unshrunk(self, z: Array, *row: Array) -> tuple[Array, Array]:
-        # The t quantile from df·log(1 + t²/df) ≈ z²·(1 + 1/(2·df)), which errs on the long side.
-        x, se, df = row
-        inverse = 1 / df
-        power = jnp.clip(z * z * inverse * (1 + inverse / 2), 1e-300, 300.0)
-        return x, se * jnp.sqrt((1 + inverse / 2) * jnp.expm1(power) / power)
-
     def _kind(self, *row: Array) -> Array:
         return jnp.minimum(jnp.round(40 * log1p(4 / row[2])), 255.0)
 

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from .._numerics.arrays import Check, as_column
@@ -12,12 +11,11 @@ from .._numerics.pytree import Array
 from .._numerics.special import (
     floored_log,
     log,
-    log1p,
     log_likelihood_ratio,
     log_poisson_peak,
-    root,
 )
 from .._numerics.staging import namespace
+from ..dist.conjugate import CONJUGATES, Conjugate
 from .base import LEAVE_OUT, Missing, ScaledData
 
 
@@ -81,21 +79,8 @@ class VarianceData(ScaledData):
     def _to_scale(self, theta: Array) -> Array:
         return namespace().log(theta)
 
-    def _moments_on_scale(self, mean: Array, sd: Array) -> tuple[Array, Array]:
-        """Those of a log-normal θ."""
-        variance = log1p((sd / mean) ** 2)
-        return log(mean) - variance / 2, root(variance)
-
-    def _unshrunk(self, z: Array, *row: Array) -> tuple[Array, Array]:
-        # Wilson and Hilferty's quantiles of χ²/df, and the power law of its lower tail.
-        (s2, df), z = row, jnp.maximum(z, 1e-3)
-        half, c = df / 2, 2 / (9 * df)
-        low, high = (
-            3 * log(jnp.maximum(1 - c + side * z * jnp.sqrt(c), 1e-100)) for side in (-1, 1)
-        )
-        tail = log(jax.lax.erfc(z / math.sqrt(2)) / 2)
-        low = jnp.maximum(low, (tail + jax.lax.lgamma(half + 1)) / half - log(half))
-        return log(s2) - (low + high) / 2, (high - low) / (2 * z)
+    def _conjugate(self) -> Conjugate:
+        return CONJUGATES["scaled_inv_chi2"]
 
     def _slope(self, theta: Array) -> Array:
         return theta

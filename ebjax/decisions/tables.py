@@ -1,21 +1,128 @@
-"""From each unit's error rate to the columns and masks that users act on."""
+"""Each unit's mean, interval and error rates, all from one posterior."""
 
-import numpy as np
+from typing import Any, NamedTuple
 
-from .._numerics.pytree import Array
-from ..data.base import Data
+import jax.numpy as jnp
+
+from .._numerics.pytree import Array, Tree
+from .._numerics.special import root
+from .._numerics.staging import namespace
+from ..data.base import Data, ScaledData
+from ..data.peak import likelihood_peak
+from ..dist import Distribution
+from ..dist.base import moments
+from ..dist.blend import groups_of
+from ..posterior.bayes import FromUnit
+from ..posterior.passes import summarise
 from ..posterior.running import list_rates, list_weights, running_means
-from .rates import Rates
+from ..posterior.summaries import SEARCH_WIDTH, interval
+from ..posterior.update import Unit
+
+# Errors stated 10% too low look like effects with an sd of 0.48 standard errors.
+MARGIN = 0.5
+# By 1.6 times the margin a component is no longer null. A step would make the rates jump.
+_FADED = 1.6
 
 
-def sign_columns(rates: Rates, data: Data) -> dict[str, Array]:
-    columns = {"lfsr": rates.error, "svalue": list_rates(rates.error, data)}
-    if rates.at_null is not None:
-        columns |= {"lfdr": rates.at_null, "qvalue": list_rates(rates.at_null, data)}
-    return columns
+class Question(NamedTuple):
+    """What is None is not asked."""
+
+    null: Array | None
+    above: Array | None
+    below: Array | None
+    margin: Array | None
+    spiked: Array  # whether θ ≠ t can be claimed without a sign
 
 
-def selected(errors: Array, data: Data, fdr: Array) -> Array:
-    weights = list_weights(data)
-    chosen = running_means(errors, weights) <= fdr
-    return chosen if weights is None else chosen & ~np.isnan(weights)
+def _reach(model: Data, row: Tree, t: Array, margin: Array) -> Array:
+    """`margin` of this unit's standard errors, as a distance in θ from `t`."""
+    if not isinstance(model, ScaledData):
+        return margin * likelihood_peak(model, model._domain, *row)[1]
+    ends = model._to_scale(t) + margin * model._locate(*row)[1] * jnp.array([-1.0, 1.0])
+    return jnp.abs(model._from_scale(ends) - t).mean()
+
+
+def _chances(unit: Unit, thresholds: list[Array], reaches: list[Array]) -> Tree:
+    """The mass of the null components, and the others' P(θ <= t), P(θ > t) and P(θ = t)."""
+
+    def one(posterior: Any, prior: Any) -> Tree:
+        null: Array = 0.0
+        for t, reach in zip(thresholds, reaches, strict=False):
+            mean, variance = prior._moments()
+            distance = root((mean - t) ** 2 + variance) / jnp.where(reach > 0, reach, 1.0)
+            share = jnp.clip((_FADED - distance) / (_FADED - 1), 0.0, 1.0)
+            null = jnp.maximum(null, jnp.where(reach > 0, share, 0.0))
+        sides = [(*posterior._tails(t), posterior._mass_at(t)) for t in thresholds]
+        return null * jnp.ones(()), (1 - null) * jnp.asarray(sides)
+
+    if not reaches:
+        return one(unit.posterior, None)
+    pairs = zip(groups_of(unit.posterior), unit.origins, strict=True)
+    parts = [
+        [
+            new.total(part)
+            for part in new._replace(components=(new.components, old)).each(lambda c: one(*c))
+        ]
+        for new, old in pairs
+    ]
+    return [sum(terms) for terms in zip(*parts, strict=True)]
+
+
+def _row(
+    unit: Unit, model: Data, row: Tree, informative: Array, level: Any, asked: Question
+) -> Tree:
+    def chances(*given: Array | None) -> Tree:
+        thresholds = [t for t in given if t is not None]
+        near = [] if asked.margin is None else thresholds
+        reaches = [jnp.where(informative, _reach(model, row, t, asked.margin), 0.0) for t in near]
+        null, sides = _chances(unit, thresholds, reaches)
+        return null, sides[:, 0], sides[:, 1] + sides[:, 2], sides[:, 2]
+
+    columns, rates = {}, {}
+    if level is not None:
+        values = *moments(unit.posterior, None, None), *interval(unit.posterior, level, None)
+        columns = dict(zip(("mean", "sd", "lower", "upper"), values, strict=True))
+    if asked.null is not None:
+        null, low, high, at = chances(asked.null)
+        rates = {"lfsr": null + jnp.minimum(low[0], high[0]), "lfdr": null + at[0]}
+    if asked.above is not None or asked.below is not None:
+        null, low, high, at = chances(asked.above, asked.below)
+        error = low[0] * (asked.above is not None) + high[-1] * (asked.below is not None)
+        if asked.above is not None and asked.below is not None:
+            unequal = jnp.where(asked.spiked, at[0], jnp.minimum(low[0], high[0]))
+            outside = jnp.where(asked.above == asked.below, unequal, error - (1 - null))
+            error = jnp.where(asked.above < asked.below, error, outside)
+        rates["error_rate"] = null + error
+    return columns | {name: jnp.clip(rate, 0.0, 1.0) for name, rate in rates.items()}
+
+
+_ROW = FromUnit(_row)
+
+
+def _columns(
+    predictive: Distribution, own: Distribution | None, data: Data, level: Any, asked: Question
+) -> dict[str, Array]:
+    """No rate is below that under `own`."""
+    width = 0 if level is None else SEARCH_WIDTH
+    table = summarise(predictive, data, level, asked, summary=_ROW, width=width, fitted=True)
+    if own is None:
+        return table
+    least = summarise(
+        own, data, None, asked._replace(margin=None), summary=_ROW, width=0, fitted=True
+    )
+    return table | {name: namespace().maximum(table[name], rate) for name, rate in least.items()}
+
+
+def tabulated(*inputs: Any, lfdr: bool) -> dict[str, Array]:
+    """`_columns`, with the rates of lists."""
+    table, data = _columns(*inputs), inputs[2]
+    if not lfdr:
+        table.pop("lfdr", None)
+    lists = {"lfsr": "svalue", "lfdr": "qvalue"}
+    return table | {lists[name]: list_rates(table[name], data) for name in lists if name in table}
+
+
+def selected(fdr: Array, *inputs: Any) -> Array:
+    weights = list_weights(inputs[2])
+    chosen = running_means(_columns(*inputs)["error_rate"], weights) <= fdr
+    return chosen if weights is None else chosen & ~namespace().isnan(weights)

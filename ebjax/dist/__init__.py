@@ -1,5 +1,6 @@
 """Distributions of θ: known priors and fitted ones."""
 
+from .adaptive import Trended
 from .base import Distribution
 from .beta import Beta
 from .conditional import Coefficients, Conditional
@@ -8,8 +9,9 @@ from .exponential import Exponential, Laplace
 from .gamma import Gamma
 from .inverse_chi2 import ScaledInvChi2
 from .mixture import Mixture
-from .multivariate import MultivariateNormal
+from .multivariate import MultivariateNormal, NormalMixture
 from .normal import Normal
+from .predictive import Predictive
 from .shifted import Shifted
 from .uniform import Uniform
 
@@ -25,8 +27,11 @@ __all__ = [
     "Mixture",
     "MultivariateNormal",
     "Normal",
+    "NormalMixture",
     "PointMass",
+    "Predictive",
     "ScaledInvChi2",
     "Shifted",
+    "Trended",
     "Uniform",
 ]

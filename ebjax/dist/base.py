@@ -71,6 +71,10 @@ class Distribution(Record):
         assert isinstance(self, Law)
         return self
 
+    def _law_for(self, model: Any, row: Tree, informative: Array) -> Law:
+        """The law of a unit with this row of data, whose precision may matter."""
+        return self._law()
+
     def _checks(self) -> Iterator[Check]:
         """Faults in the parameters. Runs on NumPy and JAX arrays."""
         raise NotImplementedError

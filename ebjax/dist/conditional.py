@@ -72,6 +72,21 @@ class Rule(Record):
         return self
 
 
+class Filling(Rule):
+    """A distribution that has a place for the covariates."""
+
+    template: Any
+
+    def __call__(self, covariates: Array) -> Distribution:
+        return self.template._with_covariates(covariates)
+
+    def _with_core(self, change: Callable[[Any], Any]) -> Rule:
+        return self._replace(template=self.template._with_core(change))
+
+    def _shown(self) -> dict[str, Any]:
+        return {"prior": self.template}
+
+
 class Conditional(Distribution):
     """A fitted prior for each value of the covariates. Posteriors take those from their data.
 
@@ -88,7 +103,9 @@ class Conditional(Distribution):
     def given(self, covariates: Any) -> Distribution:
         """The ordinary distribution of each unit with these covariates, an N by p table."""
         table, names = as_table("covariates", covariates)
-        return in_float64(_given, self, table, like=(self, table), columns=self._matched(table, names))
+        return in_float64(
+            _given, self, table, like=(self, table), columns=self._matched(table, names)
+        )
 
     def _matched(self, table: Array | None, names: tuple[str, ...] | None) -> tuple[int, ...]:
         """For each covariate of the fit, its column in `table`; any column if it is not used."""
@@ -97,11 +114,15 @@ class Conditional(Distribution):
         count = self.centre.shape[-1]
         if names is None or self.names is None:
             if table.shape[1] != count:
-                raise ValueError(f"covariates has {table.shape[1]} columns; the prior needs {count}")
+                raise ValueError(
+                    f"covariates has {table.shape[1]} columns; the prior needs {count}"
+                )
             return tuple(range(count))
         for index in self.used:
             if self.names[index] not in names:
-                raise ValueError(f"covariates has no column {self.names[index]!r}, which the prior needs")
+                raise ValueError(
+                    f"covariates has no column {self.names[index]!r}, which the prior needs"
+                )
         return tuple(names.index(name) if name in names else 0 for name in self.names)
 
     def _given(self, covariates: Array) -> Distribution:

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 
 from .._numerics.arrays import Check, as_array
 from .._numerics.pytree import Array, Record
-from .._numerics.triangular import symmetrised
 from .._numerics.trapezoid import Hasty
+from .._numerics.triangular import symmetrised
 from .base import Distribution, finite, weight_checks
 from .blend import Group
 from .law import Atom, Law

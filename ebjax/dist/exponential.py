@@ -1,15 +1,12 @@
 """The exponential and Laplace distributions."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
 
 import jax.numpy as jnp
 
-from .._numerics.arrays import Check
 from .._numerics.gaussian import magnitude
 from .._numerics.pytree import Array
 from .._numerics.special import exp, log, log1p
-from .base import Distribution
 from .blend import blend
 from .law import Component, Law
 from .normal import LocatedAndScaled

@@ -33,7 +33,9 @@ class Mixture(Distribution):
             if components._rank or isinstance(components, Mixture | Shifted | Conditional):
                 kind = type(components).__name__
                 raise ValueError(f"components: a {kind} must be listed, as in [first, second]")
-            for (name, _), leaf in zip(components._ranks(), jax.tree.leaves(components), strict=True):
+            for (name, _), leaf in zip(
+                components._ranks(), jax.tree.leaves(components), strict=True
+            ):
                 check_broadcast({name: leaf.shape, "the last axis of weights": weights.shape[-1:]})
         else:
             components = tuple(components) if isinstance(components, Sequence) else (components,)
@@ -41,7 +43,9 @@ class Mixture(Distribution):
                 if not isinstance(component, Distribution) or isinstance(component, Conditional):
                     raise ValueError(f"components: entry {index} is not from ebjax.dist")
             if len(components) != weights.shape[-1]:
-                raise ValueError(f"weights has shape {weights.shape}, for {len(components)} components")
+                raise ValueError(
+                    f"weights has shape {weights.shape}, for {len(components)} components"
+                )
         Record.__init__(self, weights=weights, components=components)
         self._units()
         self._raise_if_invalid()

@@ -13,7 +13,8 @@ from .._numerics.arrays import Check, as_array
 from .._numerics.pytree import Array, Record
 from .._numerics.special import root
 from .._numerics.triangular import diagonal, is_asymmetric, module_of, pivots, symmetrised
-from .base import finite
+from .base import finite, weight_checks
+from .blend import Blend, Group
 from .normal import Normal
 from .vector import VectorDistribution
 
@@ -81,11 +82,51 @@ class MultivariateNormal(VectorDistribution):
         return self.loc + z @ columns
 
 
+class NormalMixture(VectorDistribution):
+    """`fit.predictive` of a vector θ: multivariate normals with `weights`, `locs` and `covs`."""
+
+    weights: Array
+    locs: Array
+    covs: Array
+
+    @property
+    def _dimension(self) -> int:
+        return self.locs.shape[-1]
+
+    def _each(self, function: Callable[..., Any], *own: Array) -> Any:
+        return jax.vmap(function)(MultivariateNormal._unchecked(self.locs, self.covs), *own)
+
+    def _checks(self) -> Iterator[Check]:
+        yield from weight_checks(self.weights)
+        yield finite("locs", self.locs)
+        yield from covariance_checks(self.covs)
+
+    def _coordinates(self, *, ordered: bool) -> Blend:
+        parts = Normal._unchecked(self.locs.T, _deviations(self.covs).T)
+        return Blend._unchecked((Group(jnp.broadcast_to(self.weights, parts.loc.shape), parts),))
+
+    def _covariance(self) -> Array:
+        offsets = self.locs - self.weights @ self.locs
+        return jnp.tensordot(self.weights, self.covs + offsets[:, None] * offsets[..., None], 1)
+
+    def _expect(self, function: Callable[[Array], Array]) -> Array:
+        return jnp.tensordot(self.weights, self._each(lambda part: part._expect(function)), 1)
+
+    def _sample(self, key: Array, n: int) -> Array:
+        keys = jax.random.split(key, len(self.weights) + 1)
+        chosen = jax.random.choice(keys[0], len(self.weights), (n,), p=self.weights)
+        return self._each(lambda part, key: part._sample(key, n), keys[1:])[chosen, jnp.arange(n)]
+
+
 def covariance_checks(cov: Array) -> Iterator[Check]:
     xp, variances = module_of(cov), diagonal(cov)
     yield finite("cov", cov)
     yield Check(is_asymmetric(cov), "cov", "begins a matrix that is not symmetric")
-    lifted = cov + xp.diag(xp.where(variances == 0, 1e-300, _INDEFINITE * variances))
+    lifted = (
+        cov
+        + xp.eye(cov.shape[-1])
+        * xp.where(variances == 0, 1e-300, _INDEFINITE * variances)[..., None]
+    )
     yield Check(pivots(lifted) <= 0, "cov", "keeps the matrix from being positive semidefinite")
 
 

@@ -60,7 +60,9 @@ def _search(law: Any, q: Array) -> Array:
         move = misfit * beside / slope
         inward = jnp.isfinite(edge) & (move / (t - edge) < -1e-3)
         newton = jnp.where(inward, edge + (t - edge) * jnp.exp(move / (t - edge)), t + move)
-        useful = (newton > low) & (newton < high) & (state.steps % 3 < 2 + (state.steps < _FREE_STEPS))
+        useful = (
+            (newton > low) & (newton < high) & (state.steps % 3 < 2 + (state.steps < _FREE_STEPS))
+        )
         middle = _float_between(low, high)
         # An overshoot within an ordinary bracket needs no search over all scales.
         ordinary = (state.steps < _FREE_STEPS) & (high - low < 1e3 * jnp.sqrt(variance))

@@ -1,5 +1,6 @@
 """Families of priors: what `fit` searches."""
 
+from .adaptive import Adaptive
 from .base import Family
 from .conjugate import Beta, Gamma, ScaledInvChi2
 from .custom import Custom
@@ -13,6 +14,7 @@ from .unimodal import ScaleMixture, Unimodal
 
 __all__ = [
     "NPMLE",
+    "Adaptive",
     "Beta",
     "Custom",
     "Family",

@@ -16,6 +16,7 @@ from .._numerics.units import Rows, map_lazily, reduce_units
 from ..data import Data, NormalData, PoissonData, StudentData, VarianceData
 from ..dist import Conditional, Distribution, Shifted
 from ..dist.conditional import Coefficients, Rule
+from .adaptive import Adaptive
 from .base import Estimate, Family, Report
 from .conjugate import Gamma, ScaledInvChi2
 from .linear import Linear
@@ -41,7 +42,7 @@ class LocationScale(Family):
     scale: Array | Linear | None
 
     def __init__(self, base: Family, loc: Any = Linear(), scale: Any = Linear()) -> None:  # noqa: B008 (immutable)
-        if not isinstance(base, Family) or isinstance(base, LocationScale):
+        if not isinstance(base, Family) or isinstance(base, LocationScale | Adaptive):
             raise ValueError(f"base must be like families.NPMLE(), not {base!r}")
         super().__init__(
             base=base, loc=checked_parameter("loc", loc), scale=checked_parameter("scale", scale)

@@ -1,5 +1,6 @@
 """The map of Bayes' rule over all units."""
 
+import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -23,7 +24,7 @@ from .._numerics.staging import (
     with_capacity,
 )
 from .._numerics.trapezoid import Hasty
-from .._numerics.units import MANY_ROWS, Rows, map_units, take_units
+from .._numerics.units import MANY_ROWS, Rows, fold_units, map_units, take_units
 from ..data.base import Data, ScaledData
 from ..dist import Conditional, Discrete, Distribution, Mixture, PointMass
 from ..dist.base import LawSummary
@@ -165,7 +166,7 @@ class FromMarginal:
 
 @dataclass(frozen=True)
 class FromUnit:
-    """`rule(unit, prior, model, row, informative, own argument, shared argument)`."""
+    """`rule(unit, model, row, informative, own argument, shared argument)`."""
 
     rule: Callable[..., Tree]
 
@@ -194,7 +195,8 @@ class _Kernel:
                 source = jax.tree.map(lambda leaf: jnp.where(jnp.isnan(leaf), 0.5, leaf), common)
             prior = _prior_of(source, varying)
             invalid |= not self.checked and prior._is_invalid()
-            law = prior if isinstance(common, Discrete) else prior._law()  # That is sorted already.
+            # A discrete prior is sorted already.
+            law = prior if isinstance(common, Discrete) else prior._law_for(model, row, informative)
             assert isinstance(law, Law)
             unit = update(law, model, row, informative, guarded=self.guarded)
             faults = INVALID * invalid + IMPOSSIBLE * unit.impossible + FAR * unit.far
@@ -203,7 +205,7 @@ class _Kernel:
                 value = self.summary.rule(partial(log_marginal, law, model), model, *row)
                 value = jnp.where(informative, value, law._moments()[0])
             elif isinstance(self.summary, FromUnit):
-                value = self.summary.rule(unit, law, model, row, informative, own, argument)
+                value = self.summary.rule(unit, model, row, informative, own, argument)
             else:
                 value = (
                     self.summary(unit.posterior, own, argument)
@@ -236,6 +238,29 @@ def covariates_for(prior: Conditional, data: Data) -> Array:
         if in_order
         else derived(lambda a: a[:, list(columns)], shape, data.covariates)
     )
+
+
+def _add_marginals(shared: Tree, total: Array, block: Rows) -> tuple[Array, None]:
+    (model, prior), (columns, covariates) = shared, block.columns
+    columns, weights = model._screened(Rows(columns, block.weights))
+
+    def one(row: Tree, covariates: list[Array]) -> Array:
+        return log_marginal(_prior_of(prior, covariates)._law_for(model, row, True), model, *row)
+
+    return total + weights @ jnp.where(weights > 0, jax.vmap(one)(columns, covariates), 0.0), None
+
+
+def total_log_marginal(prior: Distribution, data: Data) -> Array:
+    """The log-likelihood of a mixture that has no parameter by unit. It holds nothing of size N."""
+    model, rows = data._model(), data._rows()
+    covariates = [data.covariates] if isinstance(prior, Conditional) else []
+    rows = rows._replace(columns=(rows.columns, covariates))
+
+    def run(prior: Distribution) -> Array:
+        options: Any = {"merge": operator.add, "width": 32, "keep": False, "in_cache": True}
+        return fold_units(_add_marginals, (model, prior), namespace().zeros(()), rows, **options)[0]
+
+    return _on_support(prior, len(data), run, True)
 
 
 def _put(index: np.ndarray, whole: np.ndarray, part: np.ndarray) -> np.ndarray:

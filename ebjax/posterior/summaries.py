@@ -16,18 +16,17 @@ from .._numerics.staging import is_traced
 from ..data import MultivariateNormalData
 from ..data.base import Data
 from ..data.batches import is_source, numbered
-from ..dist import Conditional, Discrete, Distribution, Mixture
+from ..dist import Conditional, Discrete, Distribution, Mixture, Predictive, Trended
 from ..dist.base import Draws, cdf, checked_argument, checked_key, moments, quantile, sf
 from ..dist.blend import groups_of
 from ..dist.law import Law
 from ..dist.multivariate import CUBATURE_POINTS
 from ..dist.vector import ByCoordinate
-from .bayes import (
-    FromUnit,
-    covariates_for,
-)
+from .bayes import covariates_for
 from .passes import check_pair, far_units, summarise
 from .running import list_rates
+
+SEARCH_WIDTH = 512
 
 
 class Posterior(Record):
@@ -80,7 +79,7 @@ class Posterior(Record):
     def interval(self, level: Any = 0.95) -> tuple[Array, Array]:
         """The equal-tailed credible interval `(lower, upper)`, taking the prior as known."""
         return self._run(
-            _interval, self._argument("level", level, probability=True), width=self._search_width()
+            interval, self._argument("level", level, probability=True), width=self._search_width()
         )
 
     def lfsr(self, null: Any = 0.0) -> Array:
@@ -136,7 +135,7 @@ class Posterior(Record):
 
     def _search_width(self) -> int:
         """A block's quantile searches all wait for its slowest, which a mixture can make long."""
-        return 512 * isinstance(self.prior, Mixture)
+        return SEARCH_WIDTH * isinstance(self.prior, Mixture | Trended | Predictive | Conditional)
 
     def _moment(self, which: int) -> Array:
         if is_traced(self):
@@ -205,9 +204,7 @@ class VectorPosterior(Posterior):
         return array if array.ndim != 1 else array[None]
 
     def _run(self, summary: Any, own: Tree = None, shared: Tree = None, width: int = 0) -> Tree:
-        if isinstance(summary, FromUnit):
-            return super()._run(summary, own, shared, width)
-        each = ByCoordinate(summary, ordered=summary in (quantile, _interval))
+        each = ByCoordinate(summary, ordered=summary in (quantile, interval))
         return super()._run(each, own, shared, width)
 
 
@@ -226,7 +223,7 @@ def posterior(prior: Distribution, data: Any, *, _fitted: bool = False) -> Any:
     return (Posterior(prior, batch)._counting_from(row) for row, batch in numbered(data))
 
 
-def _interval(law: Law, level: Array, _: None) -> tuple[Array, Array]:
+def interval(law: Law, level: Array, _: None) -> tuple[Array, Array]:
     tail = jnp.where(level >= 0, (1 - level) / 2, jnp.nan)
     lower, upper = jax.vmap(lambda q: quantile(law, q, None))(jnp.stack([tail, 1 - tail]))
     return lower, upper

@@ -25,6 +25,7 @@ class Unit(NamedTuple):
     log_marginal: Array
     far: Array  # whether the unit is about 10 standard errors or more from the prior's mass
     impossible: Array
+    origins: tuple[Component, ...] = ()  # the prior's components behind each posterior group
 
 
 def has_closed_form(model: Data, kind: type) -> bool:
@@ -102,8 +103,14 @@ def update(
         groups = (Group(jnp.ones(()), prior),)
         marginal, component = update_component(prior, model, *row)
         given = [Group(jnp.ones(()), component)]
-    pairs = zip(given, groups, strict=True)
-    parts = tuple(part for pair in pairs for part in _unless_uninformative(*pair, informative))
+    parts, origins = zip(
+        *(
+            (part, old.components)
+            for new, old in zip(given, groups, strict=True)
+            for part in _unless_uninformative(new, old, informative)
+        ),
+        strict=True,
+    )
     alone = isinstance(prior, Component) and len(parts) == 1
 
     low, high = hull = jax.lax.stop_gradient(prior._support())
@@ -120,6 +127,7 @@ def update(
         jnp.where(informative, marginal, 0.0),
         informative & far,
         informative & impossible,
+        origins,
     )
 
 

@@ -14,12 +14,12 @@ from .._numerics.triangular import applied, diagonal, gram, symmetrised, whitene
 from .._numerics.units import Rows, map_units
 from ..data import MultivariateNormalData
 from ..data.base import FAR_LOG_KERNEL
-from ..dist import Discrete, Distribution, MultivariateNormal
+from ..dist import Discrete, Distribution, MultivariateNormal, NormalMixture
 from ..dist.blend import Group
 from ..dist.discrete import VectorDiscrete
 from ..dist.vector import VectorDistribution
-from .bayes import FAR, IMPOSSIBLE, INVALID, FromUnit, Summaries, _on_support
-from .update import Unit, _shares
+from .bayes import FAR, IMPOSSIBLE, INVALID, Summaries, _on_support
+from .update import _shares
 
 
 def as_vector_prior(prior: Distribution, dimension: int, argument: str = "prior") -> Any:
@@ -30,7 +30,7 @@ def as_vector_prior(prior: Distribution, dimension: int, argument: str = "prior"
             f"{argument} must be a MultivariateNormal, or a Discrete with atoms of shape "
             f"(M, {dimension}), for MultivariateNormalData; not {prior!r}"
         )
-    if prior._dimension != dimension or max(a.ndim for a in jax.tree.leaves(prior)) > 2:
+    if prior._dimension != dimension or min(a.ndim for a in jax.tree.leaves(prior)) > 1:
         raise ValueError(f"{argument} must be one prior in {dimension} dimensions, not {prior!r}")
     return prior
 
@@ -70,6 +70,14 @@ def _update_normal(prior: Any, model: Any, row: Tree, informative: Array) -> Tre
     return posterior, marginal.log_kernel, (prior.cov == 0).all()
 
 
+def _update_mixture(prior: NormalMixture, model: Any, row: Tree, informative: Array) -> Tree:
+    parts, kernels, _ = prior._each(lambda part: _update_normal(part, model, row, informative))
+    kernels = jnp.where(informative, kernels, 0.0)
+    (joint,), total, shift = _shares((Group(prior.weights, parts),), [kernels])
+    posterior = NormalMixture._unchecked(joint / total, parts.loc, parts.cov)
+    return posterior, jnp.log(total) + shift, False
+
+
 def _update_discrete(prior: Any, model: Any, row: Tree, informative: Array) -> Tree:
     kernels = jnp.where(informative, model._log_kernels(prior.atoms, *row), 0.0)
     (joint,), total, shift = _shares((Group(prior.weights, None),), [kernels])  # type: ignore[arg-type]
@@ -90,7 +98,9 @@ class _Kernel:
             prior = jax.tree.map(lambda leaf: jnp.where(jnp.isnan(leaf), 0.5, leaf), prior)
         # Frequencies do not enter a posterior, but a missing one marks an omitted row.
         columns, usable = model._screened(Rows(rows.columns, 1.0 * ~jnp.isnan(rows.weights)))
-        update = _update_discrete if isinstance(prior, Discrete) else _update_normal
+        update: Any = {VectorDiscrete: _update_discrete, NormalMixture: _update_mixture}.get(
+            type(prior), _update_normal
+        )
 
         def one(row: Tree, informative: Array, invalid: Array, own: Tree) -> Summaries:
             posterior, log_kernel, bounded = update(prior, model, row, informative)
@@ -99,9 +109,6 @@ class _Kernel:
             faults = INVALID * invalid + IMPOSSIBLE * impossible + FAR * far
             if self.summary is None:
                 value = jnp.where(informative, log_kernel + model._log_peak(*row), 0.0)
-            elif isinstance(self.summary, FromUnit):
-                unit = Unit(posterior, log_kernel + model._log_peak(*row), far, impossible)
-                value = self.summary.rule(unit, prior, model, row, informative, own, argument)
             else:
                 value = self.summary(posterior, own, argument)
             return Summaries(value, faults.astype(jnp.int8))
@@ -125,7 +132,8 @@ def for_each_vector(
     every = Rows((data._rows(), own), namespace().broadcast_to(1.0, len(data)))
 
     def run(prior: Distribution) -> Summaries:
-        cost = len(prior.weights) if isinstance(prior, Discrete) else dimension
+        prior_size = jax.tree.leaves(prior)[-1].size
+        cost = len(prior.weights) if isinstance(prior, Discrete) else prior_size // dimension
         kernel = _Kernel(summary, checked=is_eager())
         common = data._model(), prior, shared
         return map_units(kernel, common, every, (width + cost) * dimension, plain=True)

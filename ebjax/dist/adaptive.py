@@ -1,0 +1,101 @@
+"""A mixture of conjugate distributions that moves with a unit's precision and covariates."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .._numerics.arrays import Check, as_array
+from .._numerics.pytree import Array, Record, Tree
+from .._numerics.special import log
+from .base import Distribution, finite
+from .blend import Blend, Group
+from .conjugate import Conjugate
+from .law import Law
+
+
+class Trend(Record):
+    """A location and a log scale, linear in a unit's log standard error and then its covariates."""
+
+    centre: Array  # of those features among the fitted units
+    below: Array  # how far they reach from it
+    above: Array
+    spread: Array  # the sd of log standard errors
+    loc: Array
+    scale: Array
+    covariance: Array  # of the estimate `loc`
+    origin: Array  # the point about which the scale acts
+
+    def moved(self, features: Array, centres: Array, sds: Array) -> tuple[Array, Array]:
+        """Beyond the fitted range the trend stops, and what it might have added becomes doubt."""
+        unknown = jnp.isnan(features)
+        offsets = jnp.where(unknown, self.centre, features) - self.centre
+        inside, span = jnp.clip(offsets, self.below, self.above), self.above - self.below
+        skipped = self.loc * jnp.clip(offsets - inside, -span, span)
+        # An unknown standard error is averaged over, as if its log were normal.
+        spread = unknown[0] * self.spread
+        doubt = inside @ self.covariance @ inside + skipped @ skipped + (spread * self.loc[0]) ** 2
+        scale = jnp.exp(inside @ self.scale + (spread * self.scale[0]) ** 2)
+        centres = self.origin + inside @ self.loc + scale * (centres - self.origin)
+        return centres, jnp.sqrt((scale * sds) ** 2 + doubt)
+
+
+class Trended(Distribution):
+    """The prior of `families.Adaptive` where θ depends on a unit's precision or covariates.
+
+    A posterior takes the standard error from its data. The other methods describe all the fitted
+    units together, and after `given_se` those of one standard error.
+    """
+
+    conjugate: Conjugate
+    base: Any  # a mixture of normals: the components' centres and sds on the link scale
+    trend: Trend
+    covariates: Array | None
+    se: Array | None
+
+    def given_se(self, se: Any) -> "Trended":
+        """The prior of units with standard error `se`, a number or of shape (N,).
+
+        That is 1 / √exposure or 1 / √trials for counts, and √(2 / df) for variances.
+        """
+        given = self._replace(se=as_array("se", se, boolean=False))
+        given._units()
+        given._raise_if_invalid()
+        return given
+
+    def _with_covariates(self, covariates: Array) -> "Trended":
+        return self._replace(covariates=covariates)
+
+    def _with_core(self, change: Callable[[Any], Any]) -> Distribution:
+        return self._replace(base=change(self.base))
+
+    def _checks(self) -> Iterator[Check]:
+        yield from self.base._checks()
+        yield from (finite(name, getattr(self.trend, name)) for name in Trend._fields)
+        if self.se is not None:
+            yield Check(~(self.se >= 0), "se", "is negative or missing")
+
+    def _ranks(self) -> list[tuple[str, int]]:
+        shared = [("trend", jnp.ndim(leaf)) for leaf in jax.tree.leaves(self.trend)]
+        own = [("covariates", 1)] * (self.covariates is not None)
+        return self.base._ranks() + shared + own + [("se", 0)] * (self.se is not None)
+
+    def _law(self) -> Law:
+        return self._law_at(jnp.nan if self.se is None else self.se)
+
+    def _law_for(self, model: Any, row: Tree, informative: Array) -> Law:
+        if self.se is not None or not hasattr(model, "_locate"):
+            return self._law()
+        return self._law_at(jnp.where(informative, model._locate(*row)[1], jnp.nan))
+
+    def _law_at(self, se: Array) -> Law:
+        covariates = jnp.zeros(0) if self.covariates is None else self.covariates
+        known = log(jnp.clip(jnp.where(jnp.isnan(se), 1.0, se), 1e-300, 1e300))
+        features = jnp.append(jnp.where(jnp.isnan(se), jnp.nan, known), covariates)
+        parts, weights = self.base.components, self.base.weights
+        components = self.conjugate.at(*self.trend.moved(features, parts.loc, parts.scale))
+        return Blend._unchecked((Group(weights / weights.sum(), components),))
+
+    def _shown(self) -> dict[str, Any]:
+        return {"components": self.conjugate.name, "loc": self.trend.loc, "scale": self.trend.scale}

@@ -1,0 +1,205 @@
+"""A fitted prior, widened for having been estimated. docs/adaptive.md gives the method."""
+
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._numerics.arrays import Check
+from .._numerics.pytree import Array, Record, Tree
+from .._numerics.special import root
+from .._numerics.staging import namespace
+from .base import Distribution, finite
+from .blend import Blend, Group, blend, groups_of
+from .conditional import Conditional
+from .conjugate import Conjugate
+from .discrete import Discrete
+from .inverse_chi2 import InverseChi2BySpread
+from .law import Atom, Law
+
+TAIL_UNITS = 0.25
+TAIL_SDS, TAIL_SHARES = np.array([1.5, 4, 12, 1000]), np.array([0.6, 0.3, 0.1 - 1e-5, 1e-5])
+FLOOR = float(os.environ.get("FLOOR", 0.5))
+_SPREADS, _FEW_UNITS, _SPIKE_SHARE = 5, 30.0, 0.25
+
+
+def with_doubt(sd: Array, noise: Array, units: Array, placed: Array) -> Array:
+    """A component's sd, given the `units` that show it and whether its place was estimated.
+
+    Their mean has variance (sd² + noise²) / n, and a variance under noise² / √n does not show.
+    """
+    xp = namespace()
+    variance = sd * sd + placed * (noise * noise + sd * sd) / xp.maximum(units - 0.8, 0.2)
+    return xp.sqrt(xp.maximum(variance, FLOOR * noise * noise / xp.sqrt(xp.maximum(units, 1.0))))
+
+
+def spread_nodes(sd: Array, noise: Array, units: Array, size: int) -> tuple[Array, Array]:
+    """The sds that `units` leave plausible, and the length that each one stands for.
+
+    They cover four standard errors, √(2 / n), of the log of sd² + noise².
+    """
+    xp = namespace()
+    error = xp.sqrt(2 / xp.maximum(units, 2.0))
+    total = (1 + (sd / noise) ** 2) * xp.exp(error * xp.asarray([-4.0, 4.5]))
+    low, high = xp.arcsinh(root(xp.maximum(total - 1, 0.0)))
+    places = low + (high - low) * (xp.arange(size) + 0.5) / size
+    return noise * xp.sinh(places), xp.cosh(places)
+
+
+def tail_centres(conjugate: Conjugate, centre: Array, sds: Array) -> Array:
+    """An inverse χ² has a heavy right tail and almost no left one, so wide ones move left."""
+    return centre - (conjugate.curvature > 0) * namespace().minimum(sds, 100.0)
+
+
+class Evidence(Record):
+    """What a fit rests on: as much as `units` with one standard error, `noise`, would show."""
+
+    units: Array
+    noise: Array  # on the stabilised scale; 0 if unknown
+    slopes: Array  # how many were estimated
+    # 1 if the location was estimated, if the spread was, and if the family has a spike; or 0.
+    located: Array
+    scaled: Array
+    spiked: Array
+    centre: Array  # of the covariates, and their inverse covariance
+    precision: Array
+
+
+class Predictive(Distribution):
+    """`fit.predictive` of a named family.
+
+    It is `prior` with its parameters' uncertainty, and with probability `share` the `adaptive`
+    prior in its place. A part that has no share is None.
+    """
+
+    prior: Any
+    adaptive: Any
+    share: Array
+    conjugate: Conjugate | None  # None leaves it to each posterior's model
+    evidence: Evidence
+    leverage: Array  # in units of that at the covariates' centre
+
+    def _parts(self) -> list[Any]:
+        return [part for part in (self.prior, self.adaptive) if part is not None]
+
+    def _with_covariates(self, covariates: Array) -> "Predictive":
+        prior, adaptive = (
+            part.rule(covariates) if isinstance(part, Conditional) else part
+            for part in (self.prior, self.adaptive)
+        )
+        xp, precision = namespace(), self.evidence.precision
+        offsets = xp.where(precision.any(axis=0), covariates - self.evidence.centre, 0.0)
+        leverage = 1 + (offsets @ precision * offsets).sum(axis=-1)
+        return self._replace(prior=prior, adaptive=adaptive, leverage=leverage)
+
+    def _with_core(self, change: Callable[[Any], Any]) -> Distribution:
+        return self
+
+    def _checks(self) -> Iterator[Check]:
+        for part in self._parts():
+            yield from part._checks()
+        yield Check(~((self.share >= 0) & (self.share <= 1)), "share", "is not in [0, 1]")
+        yield Check(~(self.evidence.units > 0), "units", "is not positive")
+        yield finite("leverage", self.leverage)
+
+    def _ranks(self) -> list[tuple[str, int]]:
+        shared = [("evidence", jnp.ndim(leaf)) for leaf in jax.tree.leaves(self.evidence)]
+        inner = [rank for part in self._parts() for rank in part._ranks()]
+        return [*inner, ("share", 0), *shared, ("leverage", 0)]
+
+    def _law(self) -> Law:
+        return self._law_for(None, (), False)
+
+    def _law_for(self, model: Any, row: Tree, informative: Array) -> Law:
+        laws = [part._law_for(model, row, informative) for part in self._parts()]
+        if self.prior is not None:
+            conjugate = self.conjugate or (model is not None and model._conjugate()) or Conjugate()
+            laws[0] = self._widened(laws[0], conjugate)
+        return laws[0] if len(laws) == 1 else blend([1 - self.share, self.share], laws)
+
+    def _widened(self, law: Any, conjugate: Conjugate) -> Law:
+        known = self.evidence
+        if isinstance(law, Discrete):
+            law = Blend._unchecked(
+                (Group(law.weights / law.weights.sum(), Atom._unchecked(law.atoms)),)
+            )
+        groups = [Group(g.weights, _with_moments(g.components)) for g in groups_of(law)]
+        mean, variance = Blend._unchecked(tuple(groups))._moments()
+        # Without a noise, the prior's own spread stands in.
+        guess = (
+            jnp.hypot(root(variance), 0.1 * mean + 1e-100)
+            * conjugate.stretch(mean)
+            / conjugate.slope(mean)
+        )
+        noise = jnp.where(known.noise > 0, known.noise, guess)
+
+        def on_link(mean: Array, variance: Array) -> tuple[Array, Array, Array]:
+            mean = conjugate.inside(mean, noise / jnp.sqrt(known.units))
+            return (
+                conjugate.link(mean),
+                root(variance) / conjugate.slope(mean),
+                noise * conjugate.stretch(mean),
+            )
+
+        def widen(component: Any, weight: Array, size: int) -> Tree:
+            centre, sd, error = on_link(*component._moments())
+            units = known.units * weight + 1e-100
+            # This share is as uncertain as a fit to few units without noise, and the rest is kept.
+            share = _FEW_UNITS * self.leverage * (sd**2 + error**2) ** 2 / (units * sd**4 + 1e-300)
+            share = jnp.where((sd == 0) & (known.spiked > 0), _SPIKE_SHARE, jnp.minimum(share, 1.0))
+            share, units = share * jnp.maximum(known.located, known.scaled), units * share
+            sds, masses = sd[None], jnp.ones(1)
+            if size > 1:
+                free = jnp.maximum(units - known.located - known.slopes, 0.5)
+                total = (sd**2 + error**2) * jnp.maximum(units / free, 1.0)
+                sds, masses = spread_nodes(
+                    root(jnp.maximum(total - error**2, 0.0)), error, free, size
+                )
+                ratio = total / (sds**2 + error**2)
+                masses = jax.nn.softmax(jnp.log(masses) + free * (jnp.log(ratio) - ratio) / 2)
+                sds = jnp.where(known.scaled > 0, sds, sd)
+                sds = jnp.sqrt(
+                    sds**2
+                    + known.located * self.leverage * (sds**2 + error**2) / jnp.maximum(units, 1.0)
+                )
+            else:
+                sds = with_doubt(sds, error, units / self.leverage, known.located)
+            return weight * (1 - share), weight * share * masses, jnp.full(size, centre), sds
+
+        kept, new = [], []
+        for group, original in zip(groups, groups_of(law), strict=True):
+            size = 1 if group.weights.ndim else _SPREADS
+            rest, *parts = group.each(lambda c, w, size=size: widen(c, w, size), group.weights)
+            kept.append(Group(rest, original.components))
+            new.append([part.ravel() for part in parts])
+        centre, sd, error = on_link(mean, variance)
+        sds = (
+            TAIL_SDS
+            * jnp.hypot(sd, error)
+            * jnp.sqrt(1 + known.located * self.leverage / known.units)
+        )
+        new.append(
+            [
+                TAIL_SHARES * TAIL_UNITS / jnp.maximum(known.units, 1.0),
+                tail_centres(conjugate, centre, sds),
+                sds,
+            ]
+        )
+        weights, centres, sds = map(jnp.concatenate, zip(*new, strict=True))
+        total = 1 + TAIL_UNITS / jnp.maximum(known.units, 1.0)
+        return blend(
+            [1 / total], [Blend._unchecked((*kept, Group(weights, conjugate.at(centres, sds))))]
+        )
+
+    def _shown(self) -> dict[str, Any]:
+        return {"prior": self.prior, "adaptive": self.adaptive, "share": self.share}
+
+
+def _with_moments(components: Any) -> Any:
+    """An inverse χ² with few degrees of freedom has none, and counts as one with 5."""
+    if not isinstance(components, InverseChi2BySpread):
+        return components
+    return components._replace(spread=jnp.minimum(jnp.abs(components.spread), 0.4**0.5))

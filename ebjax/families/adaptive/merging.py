@@ -1,0 +1,52 @@
+"""A mixture with few components in place of one with many that are nearly equal."""
+
+from ..._numerics.pytree import Array
+from ..._numerics.staging import constant, namespace, while_loop
+from ...dist.conjugate import Conjugate
+
+MOST_COMPONENTS = 32
+import os
+
+_LOSS, _ENOUGH = float(os.environ.get("LOSS", 0.01)), float(os.environ.get("ENOUGH", 300))
+
+
+def merged(
+    weights: Array, centres: Array, sds: Array, noise: Array, units: Array, conjugate: Conjugate
+) -> tuple[Array, Array, Array]:
+    """Groups of components, each replaced by one with its weight, mean and variance.
+
+    That leaves an error of second order in D, the divergence between two components as a precise
+    unit sees them. The component with the largest count · D² starts each new group.
+    """
+    xp = namespace()
+    counts, places, variances = constant((units * weights, centres, sds**2 + (noise / 2) ** 2))
+    counts = counts / (1 + counts / _ENOUGH)
+
+    def divergence(index: Array) -> Array:
+        """Jeffreys', between normals."""
+        ratio, square = variances / variances[index], (places - places[index]) ** 2
+        return (ratio + 1 / ratio - 2 + square / variances * (1 + ratio)) / 2
+
+    def losses(state: tuple[Array, ...]) -> Array:
+        return counts * xp.minimum(state[1], 1e100) ** 2
+
+    def split(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        groups, nearest, count = state
+        own = divergence(losses(state).argmax())
+        return xp.where(own < nearest, count, groups), xp.minimum(own, nearest), count + 1
+
+    start = xp.zeros(len(weights), int), divergence(counts.argmax()), xp.ones((), int)
+    groups, _, count = while_loop(
+        lambda state: (losses(state).max() > _LOSS) & (state[2] < MOST_COMPONENTS), split, start
+    )
+    # Spare places repeat the first group, without weight.
+    used = xp.arange(MOST_COMPONENTS) < count
+    members = weights * (groups == (xp.arange(MOST_COMPONENTS) * used)[:, None])
+    totals = members.sum(axis=1)
+    members, means = members / totals[:, None], conjugate.mean(centres)
+    origin = means[members.argmax(axis=1)]
+    offsets = means - origin[:, None]
+    shift = (members * offsets).sum(axis=1)
+    spreads = (offsets - shift[:, None]) ** 2 + (sds * conjugate.slope(means)) ** 2
+    mean, sd = origin + shift, xp.sqrt((members * spreads).sum(axis=1))
+    return totals * used, conjugate.link(mean), sd / conjugate.slope(mean)
