@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from .._numerics.pytree import Array, Tree
@@ -11,11 +12,11 @@ from ..data.base import Data, ScaledData
 from ..data.peak import likelihood_peak
 from ..dist import Distribution
 from ..dist.base import moments
-from ..dist.blend import groups_of
+from ..dist.blend import Blend, Group, groups_of
 from ..posterior.bayes import FromUnit
-from ..posterior.passes import summarise
+from ..posterior.passes import SEARCH_WIDTH, summarise
 from ..posterior.running import list_rates, list_weights, running_means
-from ..posterior.summaries import SEARCH_WIDTH, interval
+from ..posterior.summaries import interval
 from ..posterior.update import Unit
 
 # Errors stated 10% too low look like effects with an sd of 0.48 standard errors.
@@ -53,19 +54,13 @@ def _chances(unit: Unit, thresholds: list[Array], reaches: list[Array]) -> Tree:
             share = jnp.clip((_FADED - distance) / (_FADED - 1), 0.0, 1.0)
             null = jnp.maximum(null, jnp.where(reach > 0, share, 0.0))
         sides = [(*posterior._tails(t), posterior._mass_at(t)) for t in thresholds]
-        return null * jnp.ones(()), (1 - null) * jnp.asarray(sides)
+        return null * jnp.ones(()), jax.tree.map(lambda side: (1 - null) * side, sides)
 
     if not reaches:
         return one(unit.posterior, None)
     pairs = zip(groups_of(unit.posterior), unit.origins, strict=True)
-    parts = [
-        [
-            new.total(part)
-            for part in new._replace(components=(new.components, old)).each(lambda c: one(*c))
-        ]
-        for new, old in pairs
-    ]
-    return [sum(terms) for terms in zip(*parts, strict=True)]
+    both = tuple(Group(new.weights, (new.components, old)) for new, old in pairs)  # type: ignore[arg-type]
+    return Blend._unchecked(both)._average(lambda pair: one(*pair))
 
 
 def _row(
@@ -76,7 +71,8 @@ def _row(
         near = [] if asked.margin is None else thresholds
         reaches = [jnp.where(informative, _reach(model, row, t, asked.margin), 0.0) for t in near]
         null, sides = _chances(unit, thresholds, reaches)
-        return null, sides[:, 0], sides[:, 1] + sides[:, 2], sides[:, 2]
+        low, high, at = map(jnp.stack, zip(*sides, strict=True))
+        return null, low, high + at, at
 
     columns, rates = {}, {}
     if level is not None:
@@ -103,8 +99,7 @@ def _columns(
     predictive: Distribution, own: Distribution | None, data: Data, level: Any, asked: Question
 ) -> dict[str, Array]:
     """No rate is below that under `own`."""
-    width = 0 if level is None else SEARCH_WIDTH
-    table = summarise(predictive, data, level, asked, summary=_ROW, width=width, fitted=True)
+    table = summarise(predictive, data, level, asked, summary=_ROW, width=SEARCH_WIDTH, fitted=True)
     if own is None:
         return table
     least = summarise(

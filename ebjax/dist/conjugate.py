@@ -23,6 +23,10 @@ class Conjugate(Record):
     # The coefficient of θ² in the model's variance function (Morris's v₂).
     curvature: ClassVar[float] = 0.0
 
+    @property
+    def bounded(self) -> bool:
+        return self.domain[0] == 0
+
     def link(self, mean: Array) -> Array:
         return mean
 

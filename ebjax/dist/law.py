@@ -59,6 +59,8 @@ class Component(Law):
 
     _chart_range: ClassVar[tuple[float, float]] = (-jnp.inf, jnp.inf)
 
+    _is_normal: ClassVar[bool] = False
+
     # If set, it gives the same law with the work done that every call of `_tails` would repeat.
     _prepared: ClassVar[Any] = None
 

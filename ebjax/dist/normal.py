@@ -33,6 +33,8 @@ class Normal(LocatedAndScaled, Component):
     Scale 0 puts all mass at `loc`.
     """
 
+    _is_normal = True
+
     def _moments(self) -> tuple[Array, Array]:
         return self.loc, self.scale * self.scale
 

@@ -1,28 +1,8 @@
 """A fitted prior, widened for having been estimated. docs/adaptive.md gives the method."""
 
-import os
-from collections.abc import Callable, Iterator
-from typing import Any
-
-import jax
-import jax.numpy as jnp
-import numpy as np
-
-from .._numerics.arrays import Check
-from .._numerics.pytree import Array, Record, Tree
-from .._numerics.special import root
-from .._numerics.staging import namespace
-from .base import Distribution, finite
-from .blend import Blend, Group, blend, groups_of
-from .conditional import Conditional
-from .conjugate import Conjugate
-from .discrete import Discrete
-from .inverse_chi2 import InverseChi2BySpread
-from .law import Atom, Law
-
+# The tail's weight in units, and its components' widths in units of the data's spread.
 TAIL_UNITS = 0.25
 TAIL_SDS, TAIL_SHARES = np.array([1.5, 4, 12, 1000]), np.array([0.6, 0.3, 0.1 - 1e-5, 1e-5])
-FLOOR = float(os.environ.get("FLOOR", 0.5))
 _SPREADS, _FEW_UNITS, _SPIKE_SHARE = 5, 30.0, 0.25
 
 
@@ -33,7 +13,7 @@ def with_doubt(sd: Array, noise: Array, units: Array, placed: Array) -> Array:
     """
     xp = namespace()
     variance = sd * sd + placed * (noise * noise + sd * sd) / xp.maximum(units - 0.8, 0.2)
-    return xp.sqrt(xp.maximum(variance, FLOOR * noise * noise / xp.sqrt(xp.maximum(units, 1.0))))
+    return xp.sqrt(xp.maximum(variance, 0.5 * noise * noise / xp.sqrt(xp.maximum(units, 1.0))))
 
 
 def spread_nodes(sd: Array, noise: Array, units: Array, size: int) -> tuple[Array, Array]:

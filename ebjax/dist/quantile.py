@@ -5,11 +5,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from .._numerics.gaussian import ROOT_2PI, bell, mills
 from .._numerics.pytree import Array
+from .._numerics.special import exp, log
 
 # Halving a bracket of floats closes it in 64 steps. After the free ones, every third step halves.
 _FREE_STEPS, _MAX_STEPS = 12, 210
 _LARGEST = 1.7e308
+_FEW_COMPONENTS, _NORMAL_STEPS = 4, 24
 
 
 class _Search(NamedTuple):
@@ -37,6 +40,65 @@ def _guess(q: Array, mean: Array, sd: Array, bottom: Array, top: Array) -> Array
     z = jax.scipy.special.ndtri(q) - skew
     z = jnp.where(skew * z < -0.9, -0.9 / skew, z)
     return mean + sd * z * (1 + skew * z * (1 + skew * z / 3))
+
+
+def _of_normals(weights: Array, means: Array, sds: Array, q: Array) -> tuple[Array, Array]:
+    """A normal mixture's quantile by Halley's steps on the log tail, and whether they converged."""
+    target, sign = jnp.minimum(q, 1 - q), jnp.where(q > 0.5, -1.0, 1.0)
+    rates, mean = sign / sds, weights @ means
+    sd, narrowest = jnp.sqrt(weights @ (sds**2 + (means - mean) ** 2)), sds.min()
+
+    def step(state: _Search) -> _Search:
+        z = (state.point - means) * rates
+        density = bell(z) * (1 / ROOT_2PI)
+        smaller = density * mills(jnp.abs(z))
+        tail = jnp.where(z < 0, smaller, 1 - smaller) @ weights
+        slope = density @ (weights * rates) / tail
+        bend = -(density * z) @ (weights * rates**2) / tail - slope**2
+        move = jnp.log(target / tail) / slope
+        move /= jnp.clip(1 + move * bend / (2 * slope), 0.5, 2.0)
+        reached, point = sign * (tail - target) >= 0, state.point + move
+        low, high = (
+            jnp.where(reached, state.low, state.point),
+            jnp.where(reached, state.point, state.high),
+        )
+        inside = (point >= low) & (point <= high)
+        # The error after a step is about its cube, in units of the narrowest component.
+        done = inside & (jnp.abs(move) < 2e-4 * narrowest)
+        return _Search(
+            low, high, jnp.where(inside, point, low / 2 + high / 2), done, state.steps + 1
+        )
+
+    # Cantelli's inequality gives the bracket.
+    low, high = mean - sd * jnp.sqrt((1 - q) / q), mean + sd * jnp.sqrt(q / (1 - q))
+    point = jnp.clip(mean + sd * jax.scipy.special.ndtri(q), low, high)
+    start = _Search(low, high, point, ~(target * sd > 0), jnp.zeros((), int))
+    found = jax.lax.while_loop(lambda s: ~s.done & (s.steps < _NORMAL_STEPS), step, start)
+    return found.point, found.done
+
+
+def _mixture_guess(law: Any, q: Array, bottom: Array, top: Array) -> tuple[Array, Array]:
+    """With each component taken as normal, and whether that is exact.
+
+    Distances from an end of the support are first replaced by their cube roots.
+    """
+    weights, (means, variances) = law._joined(lambda component: component._moments())
+    mean, variance = law._moments()
+    if all(group.components._is_normal for group in law.groups):
+        smooth = (variances > 0) | (weights == 0)
+        sds = jnp.sqrt(jnp.where((variances > 0) & (weights > 0), variances, variance))
+        point, done = _of_normals(weights, means, sds, q)
+        return point, done & smooth.all()
+    edge, side = (
+        jnp.where(mean - bottom < top - mean, bottom, top),
+        jnp.where(mean - bottom < top - mean, 1.0, -1.0),
+    )
+    edge = jnp.where(jnp.isfinite(edge), edge, mean + 1e3 * jnp.sqrt(variance))
+    distances = jnp.maximum(side * (means - edge), 1e-300)
+    spreads, roots = jnp.clip(variances / (9 * distances**2), 1e-12, 1.0), exp(log(distances) / 3)
+    q = jnp.where(side > 0, q, 1 - q)
+    point = _of_normals(weights, roots * (1 - spreads), roots * jnp.sqrt(spreads), q)[0]
+    return edge + side * point**3, jnp.asarray(False)
 
 
 def _search(law: Any, q: Array) -> Array:
@@ -82,10 +144,14 @@ def _search(law: Any, q: Array) -> Array:
     low = jnp.maximum(jnp.nextafter(bottom, -jnp.inf) - 1e-307, -_LARGEST)
     high = jnp.minimum(top, _LARGEST)
     guess = _guess(q, mean, jnp.sqrt(variance), bottom, top)
+    exact = jnp.asarray(False)
+    if sum(group.weights.size for group in getattr(law, "groups", ())) > _FEW_COMPONENTS:
+        better, exact = _mixture_guess(law, q, bottom, top)
+        guess = jnp.where((better > bottom) & (better < top), better, guess)
     guess = jnp.where((guess > bottom) & (guess < top), guess, mean)
     guess = jnp.where((guess >= bottom) & (guess <= high), guess, _float_between(low, high))
     trivial = ~(target > 0) | (bottom == top)
-    start = _Search(low, high, guess, trivial, jnp.zeros((), int))
+    start = _Search(low, high, guess, trivial | exact, jnp.zeros((), int))
     found = jax.lax.while_loop(lambda s: ~s.done & (s.steps < _MAX_STEPS), step, start).point
     return jnp.where(trivial, edge, found)
 

@@ -3,12 +3,14 @@
 import math
 from typing import Any
 
+import jax
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from .._numerics.precision import in_float64
 from .._numerics.pytree import Array
-from ..dist import Conditional
+from ..dist import Conditional, Trended
 from ..posterior.bayes import covariates_for
 from .axes import BLUE, GREY, View, axes, legend, quantiles
 from .inputs import Model, Units, checked_units, evenly, rows_where
@@ -90,6 +92,10 @@ def _simulated(units: Units, model: Model, rows: Array) -> list[Array]:
     if isinstance(prior, Conditional):
         prior = prior._replace(names=None).given(covariates_for(prior, data))
         prior._raise_if_invalid()
+    errors = in_float64(_errors, data, like=None)
+    prior = jax.tree.map(
+        lambda p: p.given_se(errors) if _has_trend(p) else p, prior, is_leaf=_has_trend
+    )
     theta = prior.quantile(levels)
     low, high = data._domain
     if not np.all((theta >= low) & (theta <= high)):
@@ -99,6 +105,14 @@ def _simulated(units: Units, model: Model, rows: Array) -> list[Array]:
     )
     with np.errstate(all="ignore"):
         return [model.draw(np.random.default_rng(0), theta, *others).astype(float), *others]
+
+
+def _has_trend(prior: Any) -> bool:
+    return isinstance(prior, Trended) and prior.se is None
+
+
+def _errors(data: Any) -> Array:
+    return data._locate(*data._rows().columns)[1]
 
 
 def _view(seen: Array, weights: Array, predicted: Array) -> View:

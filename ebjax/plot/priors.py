@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from .._numerics.pytree import Array
+from ..decisions.predictive import core_of
 from ..dist import Conditional, Discrete, Distribution, ScaledInvChi2
 from ..dist.blend import Blend, groups_of
 from ..dist.law import Law
@@ -67,12 +68,6 @@ def _atoms(law: Law, _: None, __: None) -> Array:
     return jnp.stack(Blend._unchecked(groups_of(law))._atoms())
 
 
-def _core(distribution: Distribution) -> Distribution:
-    cores: list[Distribution] = []
-    distribution._with_core(cores.append)
-    return cores[0]
-
-
 class _Average:
     """A distribution averaged over its units, as atoms and a continuous part."""
 
@@ -108,10 +103,12 @@ class _Average:
 
 def _is_logarithmic(shown: Distribution, values: Array, masses: Array) -> bool:
     """For a prior of variances, or positive atoms whose sizes differ by orders of magnitude."""
-    if isinstance(_core(shown), Discrete) and values.min() > 0:
+    if isinstance(core_of(shown), Discrete) and values.min() > 0:
         low, middle, high = quantiles(values, masses, [0.1, 0.5, 0.99])
         return bool(high > 10 * middle > 20 * low)
-    return isinstance(_core(shown), ScaledInvChi2) and values.max() > values.min() > 0
+    kind = getattr(core_of(shown), "components", core_of(shown))
+    trended = getattr(getattr(shown, "conjugate", None), "name", None) == "scaled_inv_chi2"
+    return (trended or isinstance(kind, ScaledInvChi2)) and values.max() > values.min() > 0
 
 
 def _draw_density(ax: Axes, average: _Average, view: View, points: Array, log: bool) -> None:

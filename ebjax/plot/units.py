@@ -12,7 +12,7 @@ from .._numerics.pytree import Array
 from ..fitting import Fit
 from ..posterior import posterior
 from .axes import BLUE, GREY, ORANGE, View, axes, legend, quantiles
-from .inputs import checked_units, evenly, model_of, rows_where
+from .inputs import checked_prior, checked_units, evenly, model_of, rows_where
 
 # Above _ALL_POINTS units, each cell of a _CELLS by _CELLS grid over the plot shows one.
 _ALL_POINTS, _CELLS = 2000, 150
@@ -91,7 +91,7 @@ def intervals(
 ) -> Axes:
     """Draw each unit's posterior mean and interval, the largest mean on top; return the Axes.
 
-    The intervals are those of `fit.interval`, or for a bare prior those of its posterior. `labels`
+    They are those of `fit.summary`, or for a bare prior those of its posterior. `labels`
     has one name a row. Of more than 300 units, the ten at each end and evenly spaced ranks between
     are drawn. Omitted rows are left out.
 
@@ -107,19 +107,15 @@ def intervals(
         raise ValueError(f"level must be strictly between 0 and 1, not {level}")
     names = _checked_labels(labels, len(units.data))
     model, rows = model_of(units.data), rows_where(units.present)
+    if isinstance(fit, Fit):
+        units = units._replace(prior=checked_prior(fit.predictive))
     means = posterior(units.prior, units.data).mean()
     raw = np.where(units.informative, model.estimates(*units.columns) if model else np.nan, np.nan)
     # A collapsed prior gives every unit one mean, and then their own estimates set the order.
     key = means[rows] if means[rows].min() < means[rows].max() else raw[rows]
     ranks = _shown_ranks(len(rows))
     shown = rows[np.argsort(-key, kind="stable")[ranks - 1]]
-    prior, few = units.at(shown)
-    if isinstance(fit, Fit) and prior is units.prior:
-        lower, upper = fit.interval(few, level)
-    elif isinstance(fit, Fit):
-        lower, upper = (end[shown] for end in fit.interval(units.data, level))
-    else:
-        lower, upper = posterior(prior, few).interval(level)
+    lower, upper = posterior(*units.at(shown)).interval(level)
     means, raw, listed = means[shown], raw[shown], len(shown) <= _MOST_LABELS
     values = np.concatenate([lower, means, upper, raw if listed else []])
     # Each interval drawn stands for the ranks up to the next.

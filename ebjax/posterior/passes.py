@@ -5,13 +5,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .._numerics.arrays import Check, raise_first
 from .._numerics.precision import in_float64
 from .._numerics.pytree import Array, Tree
 from .._numerics.staging import fetch, is_eager, namespace
+from .._numerics.units import is_remote
 from .._numerics.warning import warn
-from ..data import MultivariateNormalData
+from ..data import BinomialData, MultivariateNormalData, PoissonData
 from ..data.base import Data, check_data
 from ..dist import Conditional, Distribution
 from ..dist.vector import VectorDistribution
@@ -25,6 +27,10 @@ from .bayes import (
     for_each_unit,
 )
 from .vector import as_vector_prior, for_each_vector
+
+# A block's quantile searches all wait for its slowest, so a mixture gets small blocks.
+SEARCH_WIDTH = 128
+_MANY_COUNTS = 1024
 
 
 def marginal_log_prob(prior: Distribution, data: Data) -> Array:
@@ -64,6 +70,19 @@ def _blanked(values: Tree, undefined: Array) -> Tree:
     return values if is_eager() else jax.tree.map(blank, values)
 
 
+def _distinct(prior: Distribution, data: Data, own: Tree) -> tuple[Data, Array | None]:
+    """Many counts without their repeats, and each row's place among them."""
+    counts = isinstance(data, PoissonData | BinomialData) and len(data) >= _MANY_COUNTS
+    if not counts or not is_eager() or data.missing == "omit" or is_remote(data._rows()):
+        return data, None
+    if isinstance(prior, Conditional) or prior._units() or any(map(np.ndim, jax.tree.leaves(own))):
+        return data, None
+    (first, i), (second, j) = (np.unique(c, return_inverse=True) for c in data.columns)
+    keys, places = np.unique(i * len(second) + j, return_inverse=True)
+    columns = first[keys // len(second)], second[keys % len(second)]
+    return data._replace(columns=columns, weights=None, covariates=None), places
+
+
 def summarise(
     prior: Distribution,
     data: Data,
@@ -74,10 +93,14 @@ def summarise(
     width: int,
     fitted: bool = False,
 ) -> Tree:
+    # Samples differ between equal rows, and cheaper summaries would not repay the sorting.
+    data, places = _distinct(prior, data, own) if width == SEARCH_WIDTH else (data, None)
     own = jax.tree.map(
         lambda array: namespace().broadcast_to(array, (len(data), *array.shape[1:])), own
     )
     summaries = _mapper(data)(summary, prior, data, own, shared, width, fitted)
+    if places is not None:
+        summaries = jax.tree.map(lambda values: values[places], summaries)
     undefined = summaries.flagged(INVALID | UNSUITABLE | IMPOSSIBLE)
     if is_eager() and summaries.faults.any():
         cause = "is impossible under the prior, so it has no posterior"

@@ -23,10 +23,8 @@ from ..dist.law import Law
 from ..dist.multivariate import CUBATURE_POINTS
 from ..dist.vector import ByCoordinate
 from .bayes import covariates_for
-from .passes import check_pair, far_units, summarise
+from .passes import SEARCH_WIDTH, check_pair, far_units, summarise
 from .running import list_rates
-
-SEARCH_WIDTH = 512
 
 
 class Posterior(Record):
@@ -134,7 +132,6 @@ class Posterior(Record):
         return bool(np.any(prior._evaluate(_has_spike, null)))
 
     def _search_width(self) -> int:
-        """A block's quantile searches all wait for its slowest, which a mixture can make long."""
         return SEARCH_WIDTH * isinstance(self.prior, Mixture | Trended | Predictive | Conditional)
 
     def _moment(self, which: int) -> Array:

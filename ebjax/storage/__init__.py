@@ -12,7 +12,7 @@ from ..dist import Distribution
 from ..fitting import Fit
 from . import document
 from .custom import CustomPrior
-from .kinds import read, write
+from .kinds import from_version_1, read, write
 
 __all__ = ["load", "save"]
 
@@ -23,7 +23,8 @@ _MALFORMED = ValueError, TypeError, LookupError, AttributeError, OverflowError, 
 def save(path: str | os.PathLike[str], prior_or_fit: Distribution | Fit) -> None:
     """Write a distribution, or a whole `Fit`, to a JSON file. No units' data are stored.
 
-    The file appears complete or not at all. Call this outside `jit`, `vmap` and `grad`, on one fit.
+    A fit is stored `detached`. The file appears complete or not at all. Call this outside `jit`,
+    `vmap` and `grad`, on one fit.
 
     >>> import pathlib, tempfile
     >>> import ebjax as eb
@@ -62,10 +63,10 @@ def load(
             what the file cannot, such as named tuples or functions. Stored values replace its own.
     """
     _check_path(path)
-    content = document.read(path)
+    version, content = document.read(path)
     with jax.core.eval_context():
         try:
-            stored = read(content)
+            stored = read(content if version > 1 else from_version_1(content))
         except _MALFORMED as error:
             cause = f"{error} is missing" if isinstance(error, KeyError) else error
             raise document.damaged(path, cause) from None

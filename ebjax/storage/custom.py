@@ -24,6 +24,10 @@ class StoredRule(Rule):
     values: Array
 
 
+def is_stored(rule: Any) -> bool:
+    return isinstance(rule, StoredRule)
+
+
 def examples(prior: Conditional) -> tuple[Array, Array]:
     """Some covariates, and the parameters of their priors, by which to recognise the function."""
     centre = np.asarray(prior.centre, np.float64)
@@ -44,15 +48,21 @@ class CustomPrior(NamedTuple):
     template: Tree
 
     def restored(self, stored: Any) -> Any:
-        if isinstance(stored, Fit):
-            parameters = stored.parameters
-            if isinstance(parameters, Leaves):
-                known = self.template is not None
-                parameters = self._filled(parameters) if known else parameters.by_path
-            return stored._replace(prior=self.restored(stored.prior), parameters=parameters)
-        if isinstance(stored, Conditional) and isinstance(stored.rule, StoredRule):
-            return stored._replace(rule=self._rule(stored.rule, stored.centre))
-        return stored
+        def restored(node: Any) -> Any:
+            if isinstance(node, Leaves):
+                return node.by_path if self.template is None else self._filled(node)
+            return node._replace(rule=self._rule(node.rule, node.centre)) if awaited(node) else node
+
+        def awaited(node: Any) -> bool:
+            return isinstance(node, Leaves) or is_stored(getattr(node, "rule", None))
+
+        if not any(map(awaited, jax.tree.leaves(stored, is_leaf=awaited))):
+            return stored
+        if not isinstance(stored, Fit):
+            return jax.tree.map(restored, stored, is_leaf=awaited)
+        errors = getattr(stored._errors, "by_path", stored._errors)
+        parts = {name: self.restored(getattr(stored, name)) for name in ("prior", "_predictive")}
+        return stored._replace(**parts, parameters=restored(stored.parameters), _errors=errors)
 
     def _filled(self, stored: Tree) -> Tree:
         """The template with the stored leaves in place of its own."""

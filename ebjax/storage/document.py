@@ -8,7 +8,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-FORMAT, VERSION = "ebjax", 1
+FORMAT, VERSION = "ebjax", 2
 
 
 def checksum(content: Any) -> str:
@@ -40,7 +40,8 @@ def write(path: Any, content: Any) -> None:
         temporary.unlink(missing_ok=True)
 
 
-def read(path: Any) -> Any:
+def read(path: Any) -> tuple[int, Any]:
+    """The format's version and the content."""
     raw = Path(path).read_bytes()
     foreign = ValueError(f"path: {os.fspath(path)!r} is damaged, or not a file from ebjax.save")
     try:
@@ -66,4 +67,4 @@ def read(path: Any) -> Any:
         intact = False
     if not intact:
         raise damaged(path, "its content does not match its checksum")
-    return whole["content"]
+    return version, whole["content"]

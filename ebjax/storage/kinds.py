@@ -5,22 +5,26 @@ The strings here are the format, and stay as they are when a class or a field is
 
 from typing import Any
 
+import jax
 import numpy as np
 
 from .. import dist, families
 from .._numerics.arrays import as_array
 from .._numerics.pytree import Tree
 from ..dist import Coefficients, Conditional, Distribution
+from ..dist.adaptive import Trend
 from ..dist.base import check_broadcast
-from ..dist.conditional import Rule
+from ..dist.conditional import Filling, Rule
+from ..dist.conjugate import CONJUGATES
 from ..dist.discrete import VectorDiscrete
+from ..dist.predictive import Evidence
 from ..families.base import Flags
 from ..families.custom import _CustomRule, with_untrained
 from ..families.location_scale import _Shifting
 from ..families.regression import LinearRule
 from ..fitting import Fit
 from ..solvers.status import Status
-from .custom import StoredRule, examples
+from .custom import StoredRule, examples, is_stored
 from .values import (
     Node,
     read_array,
@@ -56,6 +60,16 @@ FAMILIES: dict[str, tuple[type, tuple[str, ...]]] = {
     "point_laplace": (families.PointLaplace, ("loc", "pi0", "scale")),
     "point_exponential": (families.PointExponential, ("loc", "pi0", "scale")),
 }
+# Records of arrays, each with a letter for the length of each axis.
+# fmt: off
+ARRAYS: dict[type, dict[str, str]] = {
+    Trend: {"centre": "p", "below": "p", "above": "p", "spread": "", "loc": "p", "scale": "p",
+            "covariance": "pp", "origin": ""},
+    Evidence: {"units": "", "noise": "", "slopes": "", "located": "", "scaled": "", "spiked": "",
+               "centre": "p", "precision": "pp"},
+    dist.NormalMixture: {"weights": "k", "locs": "kd", "covs": "kdd"},
+}
+# fmt: on
 _FIT_NUMBERS = "log_likelihood", "gap", "converged", "steps", "units", "noise"
 _FIT_FLAGS = "boundary", "unidentified"
 _BATCH = "it is a batch from vmap; save one at a time, as jax.tree.map(lambda a: a[i], batch)"
@@ -66,13 +80,23 @@ def write(value: Distribution | Fit) -> Node:
         return _write_prior(value)
     if np.ndim(value.status):
         raise ValueError(_BATCH)
+    value = value.detached()
     node: Node = {"kind": "fit", "family": value.family, "status": Status(int(value.status)).name}
     node |= {name: write_array(getattr(value, name)) for name in _FIT_NUMBERS}
     for name in _FIT_FLAGS:
         flags = getattr(value, name)
         node[name] = {"names": list(flags.names), "flagged": write_array(flags.mask)}
-    parameters = write_tree(value.parameters)
-    return node | {"parameters": parameters, "prior": _write_prior(value.prior, value.parameters)}
+    return node | {
+        "parameters": write_tree(value.parameters),
+        "standard_errors": write_tree(value._errors),
+        "prior": _write_prior(value.prior, value.parameters),
+        "predictive": _write_prior(value._predictive, value.parameters),
+    }
+
+
+def from_version_1(node: Node) -> Node:
+    """Its fits hold no predictive distribution and no standard errors. All else is unchanged."""
+    return node | {"predictive": None, "standard_errors": None} if node["kind"] == "fit" else node
 
 
 def read(node: Node) -> Distribution | Fit:
@@ -89,6 +113,8 @@ def read(node: Node) -> Distribution | Fit:
     return Fit(
         prior=_read_prior(node["prior"]),
         parameters=read_value(node["parameters"], "parameters"),
+        _predictive=_read_optional(node["predictive"]),
+        _errors=read_value(node["standard_errors"], "standard_errors"),
         status=Status[node["status"]],
         family=typed(node, "family", str),
         **fields,
@@ -102,13 +128,31 @@ def _kind_of(value: Any, table: dict[str, tuple[type, tuple[str, ...]]]) -> str:
     raise ValueError(f"the format has no kind for {type(value).__name__}")
 
 
-def _entry(table: dict[str, tuple[type, tuple[str, ...]]], kind: str) -> tuple[Any, Any]:
+def _entry(table: dict[str, Any], kind: str) -> Any:
     if kind not in table:
         raise ValueError(f"{kind!r:.40} is not a known kind")
     return table[kind]
 
 
-def _write_prior(prior: Any, parameters: Tree = None) -> Node:
+def _write_prior(prior: Any, parameters: Tree = None) -> Any:
+    if prior is None:
+        return None
+    if type(prior) is dist.Trended:
+        arrays = {name: write_value(getattr(prior, name)) for name in ("covariates", "se")}
+        arrays |= {"trend": _write_arrays(prior.trend), "base": _write_prior(prior.base)}
+        return {"kind": "trended", "conjugate": prior.conjugate.name} | arrays
+    if type(prior) is dist.Predictive:
+        return {
+            "kind": "predictive",
+            "prior": _write_prior(prior.prior, parameters),
+            "adaptive": _write_prior(prior.adaptive),
+            "share": write_array(prior.share),
+            "conjugate": prior.conjugate and prior.conjugate.name,
+            "evidence": _write_arrays(prior.evidence),
+            "leverage": write_array(prior.leverage),
+        }
+    if type(prior) is dist.NormalMixture:
+        return {"kind": "normal_mixture"} | _write_arrays(prior)
     if type(prior) is Conditional:
         if prior.centre.ndim > 1:
             raise ValueError(_BATCH)
@@ -138,7 +182,44 @@ def _read_prior(node: Node) -> Distribution:
     return prior
 
 
+def _read_optional(node: Node | None) -> Distribution | None:
+    return None if node is None else _read_prior(node)
+
+
+def _write_arrays(record: Any) -> Node:
+    return {name: write_array(getattr(record, name)) for name in ARRAYS[type(record)]}
+
+
+def _read_arrays(node: Node, kind: Any) -> Any:
+    arrays, lengths = [], {}
+    for name, axes in ARRAYS[kind].items():
+        arrays.append(read_array(node, name, len(axes)))
+        for axis, length in zip(axes, arrays[-1].shape, strict=True):
+            if lengths.setdefault(axis, length) != length or not np.isfinite(arrays[-1]).all():
+                raise ValueError(f"{name} is not finite, or has the wrong shape {arrays[-1].shape}")
+    return kind._unchecked(*arrays)
+
+
 def _read_unconditional(node: Node) -> Distribution:
+    if node["kind"] == "trended":
+        base, trend = _read_prior(node["base"]), _read_arrays(node["trend"], Trend)
+        if type(getattr(base, "components", None)) is not dist.Normal or not len(trend.centre):
+            raise ValueError("base is not a mixture of normals, or trend is empty")
+        own = (None if node[n] is None else read_array(node, n) for n in ("covariates", "se"))
+        return dist.Trended._unchecked(_entry(CONJUGATES, node["conjugate"]), base, trend, *own)
+    if node["kind"] == "predictive":
+        if node["prior"] is None and node["adaptive"] is None:
+            raise ValueError("predictive has neither prior nor adaptive")
+        return dist.Predictive._unchecked(
+            _read_optional(node["prior"]),
+            _read_optional(node["adaptive"]),
+            read_array(node, "share", 0),
+            None if node["conjugate"] is None else _entry(CONJUGATES, node["conjugate"]),
+            _read_arrays(node["evidence"], Evidence),
+            read_array(node, "leverage"),
+        )
+    if node["kind"] == "normal_mixture":
+        return _read_arrays(node, dist.NormalMixture)
     if node["kind"] == "mixture":
         parts = node["components"]
         parts = list(map(_read_prior, parts)) if type(parts) is list else _read_unconditional(parts)
@@ -167,6 +248,8 @@ def _write_shift(shift: Any) -> Node:
 
 def _write_rule(prior: Conditional, parameters: Tree) -> Node:
     rule = prior.rule
+    if type(rule) is Filling:
+        return {"kind": "filling", "prior": _write_prior(rule.template, parameters)}
     if type(rule) is _Shifting:
         return {"kind": "location_scale"} | _write_shift(rule)
     if type(rule) is _CustomRule:
@@ -195,12 +278,18 @@ def _read_conditional(node: Node) -> Conditional:
         raise ValueError(f"covariates or used does not suit a centre of length {len(centre)}")
     rule = _read_rule(node["model"], used, len(centre))
     prior = Conditional._unchecked(rule, centre, names, used)
-    if not isinstance(rule, StoredRule):
+    if not any(map(is_stored, jax.tree.leaves(rule, is_leaf=is_stored))):
         prior.given(np.asarray(centre)[None])._raise_if_invalid()
     return prior
 
 
 def _read_rule(node: Node, used: tuple[int, ...], width: int) -> Rule:
+    if node["kind"] == "filling":
+        template: Any = _read_prior(node["prior"])
+        trended = isinstance(template, dist.Trended)
+        if (len(template.trend.centre) - 1 if trended else len(template.evidence.centre)) != width:
+            raise ValueError(f"prior does not take {width} covariates")
+        return Filling._unchecked(template)
     if node["kind"] == "custom":
         covariates = read_array(node, "example_covariates", 2)
         if covariates.shape[1] != width:

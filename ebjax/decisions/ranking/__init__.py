@@ -19,8 +19,10 @@ from .pool import pooled
 from .threshold import top_chances
 
 
-def expected_ranks(prior: Distribution, data: Data, *, largest: bool = True) -> Array:
+def expected_ranks(prior: Any, data: Data, *, largest: bool = True) -> Array:
     """Each unit's posterior expected rank, of shape (N,). Rank 1 has the `largest` θ, or smallest.
+
+    `prior` is a distribution, or a `Fit`, whose `predictive` is then used.
 
     Ties are broken at random, so the ranks of N units sum to N(N + 1) / 2. A row of weight w stands
     for w units, and one of weight 0 gets the rank it would have on joining the rest. The result is
@@ -31,21 +33,21 @@ def expected_ranks(prior: Distribution, data: Data, *, largest: bool = True) -> 
     >>> eb.expected_ranks(eb.dist.Normal(0, 1), eb.NormalData([2.0, 0.0, 1.0])).round(2)
     array([1.47, 2.53, 2.  ])
     """
-    _check(prior, data, largest)
+    prior = _checked(prior, data, largest)
     return in_float64(_ranks, prior, data, like=data, largest=bool(largest))
 
 
-def top_probability(prior: Distribution, data: Data, k: int, *, largest: bool = True) -> Array:
+def top_probability(prior: Any, data: Data, k: int, *, largest: bool = True) -> Array:
     """Each unit's posterior probability of being among the `k` with the `largest` θ, or smallest.
 
-    The result has shape (N,), is within a few thousandths, and sums to `k` over the units. Ties and
-    weights count as in `expected_ranks`. Not for use under `jit`, `vmap` or `grad`.
+    The result has shape (N,), is within a few thousandths, and sums to `k` over the units. `prior`,
+    ties and weights are as in `expected_ranks`. Not for use under `jit`, `vmap` or `grad`.
 
     >>> import ebjax as eb
     >>> eb.top_probability(eb.dist.Normal(0, 1), eb.NormalData([2.0, 0.0, 1.0]), 1).round(2)
     array([0.63, 0.1 , 0.27])
     """
-    _check(prior, data, largest)
+    prior = _checked(prior, data, largest)
     if isinstance(k, np.ndarray | jax.Array) and not k.ndim and not is_traced(k):
         k = k.item()
     if isinstance(k, bool) or not isinstance(k, numbers.Integral) or k < 1:
@@ -53,7 +55,8 @@ def top_probability(prior: Distribution, data: Data, k: int, *, largest: bool = 
     return in_float64(_top, prior, data, like=data, k=int(k), largest=bool(largest))
 
 
-def _check(prior: Any, data: Any, largest: Any) -> None:
+def _checked(prior: Any, data: Any, largest: Any) -> Distribution:
+    prior = getattr(prior, "predictive", prior)
     check_pair(prior, data)
     if not isinstance(largest, bool | np.bool_):
         raise ValueError(f"largest must be True or False, not {largest!r}")
@@ -61,6 +64,7 @@ def _check(prior: Any, data: Any, largest: Any) -> None:
         raise ValueError(
             "ranks need a concrete prior and data; call this outside jit, vmap and grad"
         )
+    return prior
 
 
 def _cohort(prior: Distribution, data: Data) -> Cohort:

@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from ..._numerics import progress
@@ -13,12 +12,13 @@ from ..._numerics.precision import in_float64
 from ..._numerics.pytree import Array, Tree
 from ..._numerics.quadrature import frozen_unless
 from ..._numerics.staging import branch, constant, each, fetch, is_eager, namespace
-from ..._numerics.units import Rows, evenly_spread, fold_units, resident
+from ..._numerics.units import Rows, evenly_spread, resident
 from ...data.base import Data, ScaledData
-from ...dist import Coefficients, Conditional, Distribution, Mixture, Normal
+from ...dist import Conditional, Distribution, Mixture, Normal
 from ...dist.adaptive import Trend, Trended
 from ...dist.conditional import Filling
 from ...dist.conjugate import CONJUGATES, Conjugate, published
+from ...dist.predictive import TAIL_SHARES
 from ...posterior.bayes import total_log_marginal
 from ...solvers import EM, Newton
 from ...solvers.base import checked_solver
@@ -38,7 +38,18 @@ _TREND_COST = 2.0
 
 
 class Adaptive(Family):
-    """One smooth prior with full support, whose shape the data choose. It is the default."""
+    """One smooth prior with full support, whose shape the data choose. It is the default.
+
+    Six candidates, from a plain conjugate prior to separate clusters, are averaged by how well each
+    predicts a unit left out. Where the evidence favours it, the location and spread follow a unit's
+    standard error and covariates. `parameters` holds the candidates' `shares`, the effective number
+    of parameters `df`, and the slopes of `loc` and of log `scale`. docs/adaptive.md gives the method.
+
+    >>> import ebjax as eb
+    >>> data = eb.NormalData([0.3, -0.8, 0.1, 1.1, -0.2, -1.4, 0.6, 6.0, 7.5, -0.5])
+    >>> eb.fit(data).posterior(data).mean()[6:8].round()
+    array([0., 6.])
+    """
 
     _solvers = (Newton,)
 
@@ -134,7 +145,7 @@ def _best(units: Units, trend: Trend, offsets: Array, tol: Array, max_steps: int
         )
         stretch = xp.exp(offsets @ own.scale)
         offset = own.origin * (1 - stretch) + offsets @ own.loc
-        zero, size = xp.zeros(()), xp.zeros(MOST_COMPONENTS)
+        zero, size = xp.zeros(()), xp.zeros(MOST_COMPONENTS + len(TAIL_SHARES))
         nothing = Average(
             size,
             size,
@@ -144,7 +155,7 @@ def _best(units: Units, trend: Trend, offsets: Array, tol: Array, max_steps: int
             zero,
             zero,
             xp.zeros((), int),
-            (zero, zero),
+            xp.zeros(2),
         )
         found = branch(
             tried > 0, lambda: average(units, offset, stretch, tol, max_steps), lambda: nothing
@@ -153,7 +164,7 @@ def _best(units: Units, trend: Trend, offsets: Array, tol: Array, max_steps: int
         cost = slopes + _TREND_COST * (slopes > 0)
         return _Found(found._replace(score=found.score - cost, df=found.df + slopes), own)
 
-    about_zero = trend.scale.any() & (units.conjugate.name == "normal")
+    about_zero = trend.scale.any() & (not units.conjugate.bounded)
     tried = xp.stack([xp.asarray(True), about_zero, trend.scale.any() | trend.loc.any()])
     found = each(
         under, xp.column_stack([np.array([[0.0, 0, 0], [0, 1, 0], [1, 1, 1]]), 1.0 * tried])
@@ -188,44 +199,48 @@ def _found(
     )
 
 
+def _prior(data: Data, conjugate: Conjugate, found: _Found, used: tuple[int, ...]) -> Distribution:
+    (weights, *components), trend = found.average[:3], found.trend
+    if is_eager() and not (trend.loc.any() or trend.scale.any()):
+        return Mixture._unchecked(weights, published(conjugate, *components))
+    base = Mixture._unchecked(weights, Normal._unchecked(*components))
+    prior = Trended._unchecked(conjugate, base, trend, None, None)
+    if not used:
+        return prior
+    rule = Filling._unchecked(prior)
+    return Conditional._unchecked(rule, trend.centre[1:], data.covariate_names, used)
+
+
+def _parameters(data: Data, conjugate: Conjugate, found: _Found, used: tuple[int, ...]) -> Tree:
+    names = [NAMES[0], "skewed peak" if conjugate.bounded else NAMES[1], *NAMES[2:]]
+    features = ("log se", *column_names(data)) if used else ("log se",)
+    return {
+        "shares": dict(zip(names, found.average.shares, strict=True)),
+        "df": found.average.df,
+        "loc": dict(zip(features, found.trend.loc, strict=True)),
+        "scale": dict(zip(features, found.trend.scale, strict=True)),
+    }
+
+
 def estimate(
     data: Data, tol: Array, *, conjugate: str, used: tuple[int, ...], max_steps: int
 ) -> Tree:
-    """The prior, the parameters, the log-likelihood and the report. Covariates not `used` are 0."""
+    """The prior, parameters, log-likelihood, report and evidence. Only `used` covariates count."""
     xp, tol, kind = namespace(), fetch(tol), CONJUGATES[conjugate]
     seen = survey(constant(data), constant(resident(data._rows())), constants=False)
     valid = ~seen.invalid & (tol >= 0)
     if not is_eager():  # The NaN of a failed fit must not reach inputs shared with other fits.
         data = frozen_unless(valid, data)
     rows, units = resident(data._rows()), seen.total_weight
-    found, trend = _found(data, rows, seen, kind, used, 1e-3 * tol * units, max_steps)
-    prior: Distribution = Mixture._unchecked(
-        found.weights, published(kind, found.centres, found.sds)
-    )
-    parameters = {"shares": dict(zip(NAMES, found.shares, strict=True)), "df": found.df}
-    if not is_eager() or trend.loc.any() or trend.scale.any():
-        names = ("log se", *column_names(data)) if used else ("log se",)
-        base = Mixture._unchecked(found.weights, Normal._unchecked(found.centres, found.sds))
-        prior = Trended._unchecked(kind, base, trend, None, None)
-        if used:
-            prior = Conditional._unchecked(
-                Filling._unchecked(prior), trend.centre[1:], data.covariate_names, used
-            )
-        parameters |= {
-            name: dict(zip(names, getattr(trend, name), strict=True)) for name in ("loc", "scale")
-        }
+    found = _found(data, rows, seen, kind, used, 1e-3 * tol * units, max_steps)
+    prior, gap, steps = _prior(data, kind, found, used), found.average.gap, found.average.steps
     progress.begin("exact pass", rows.size)
-    total = total_log_marginal(prior, data)
-    converged = valid & (found.gap <= tol * units)
+    results = prior, _parameters(data, kind, found, used), total_log_marginal(prior, data)
+    results = jax.tree.map(lambda leaf: xp.where(valid, leaf, xp.nan), results)
+    converged, single = valid & (gap <= tol * units), xp.maximum(seen.units, units) <= 1
     status = xp.where(
-        converged,
-        (xp.maximum(seen.units, units) <= 1) * Status.SINGLE_UNIT.value,
-        Newton(max_steps)._status(converged, found.steps),
+        converged & single, Status.SINGLE_UNIT, Newton(max_steps)._status(converged, steps)
     )
     status = xp.where(valid, status, Status.INVALID_INPUT)
-    results = jax.tree.map(lambda leaf: xp.where(valid, leaf, xp.nan), (prior, parameters, total))
-    return (
-        *results,
-        Report(constant(found.gap), converged, status, found.steps, units=units, noise=seen.noise),
-        found.evidence,
-    )
+    report = Report(constant(gap), converged, status, steps, units=units, noise=seen.noise)
+    return *results, report, found.average.evidence

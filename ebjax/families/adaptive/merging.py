@@ -4,10 +4,13 @@ from ..._numerics.pytree import Array
 from ..._numerics.staging import constant, namespace, while_loop
 from ...dist.conjugate import Conjugate
 
-MOST_COMPONENTS = 32
-import os
-
-_LOSS, _ENOUGH = float(os.environ.get("LOSS", 0.01)), float(os.environ.get("ENOUGH", 300))
+MOST_COMPONENTS = 28
+# Components stay apart while count · log(1 + D)² exceeds `_LOSS`. Counts level off at `_ENOUGH`, so
+# that those within D = 0.1, which one unit cannot tell apart, are merged however many units there
+# are. A small data set counts as `_FEW` units, since its wide components matter to its outliers.
+_LOSS, _ENOUGH, _FEW = 0.05, 5.0, 200.0
+# A shift matters less than a change of width, which decides what counts as null.
+_SHIFT = 0.15
 
 
 def merged(
@@ -16,19 +19,21 @@ def merged(
     """Groups of components, each replaced by one with its weight, mean and variance.
 
     That leaves an error of second order in D, the divergence between two components as a precise
-    unit sees them. The component with the largest count · D² starts each new group.
+    unit sees them. The component that would lose most starts each new group.
     """
     xp = namespace()
-    counts, places, variances = constant((units * weights, centres, sds**2 + (noise / 2) ** 2))
+    counts, places, variances = constant(
+        (xp.maximum(units, _FEW) * weights, centres, sds**2 + (noise / 2) ** 2)
+    )
     counts = counts / (1 + counts / _ENOUGH)
 
     def divergence(index: Array) -> Array:
-        """Jeffreys', between normals."""
+        """Jeffreys', between normals, with shifts discounted."""
         ratio, square = variances / variances[index], (places - places[index]) ** 2
-        return (ratio + 1 / ratio - 2 + square / variances * (1 + ratio)) / 2
+        return (ratio + 1 / ratio - 2 + _SHIFT * square / variances * (1 + ratio)) / 2
 
     def losses(state: tuple[Array, ...]) -> Array:
-        return counts * xp.minimum(state[1], 1e100) ** 2
+        return counts * xp.log1p(state[1]) ** 2
 
     def split(state: tuple[Array, ...]) -> tuple[Array, ...]:
         groups, nearest, count = state

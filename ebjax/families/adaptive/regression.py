@@ -18,7 +18,7 @@ from ..pilot import located
 from .rows import slice_means
 
 # A unit this many sds out has half its weight. None is so far among 1e9 normal units.
-_OUTLYING = 7.0
+OUTLYING = 7.0
 _QUARTILES = np.array([0.15, 0.35, 0.4, 0.6, 0.65, 0.85])
 
 
@@ -47,7 +47,7 @@ class Units(NamedTuple):
         estimates, errors = (xp.where(counts > 0, a, a[donor]) for a in (estimates, errors))
         pooled = errors[donor] / xp.sqrt(xp.maximum(counts @ (errors[donor] / errors) ** 2, 1.0))
         ends = conjugate.link(conjugate.inside(xp.asarray([1e-300, 1e300]), pooled))
-        ends = xp.where(conjugate.name == "normal", xp.asarray([-1e300, 1e300]), ends)
+        ends = ends if conjugate.bounded else xp.asarray([-1e300, 1e300])
         centres = conjugate.link(conjugate.inside(estimates, errors))
         return cls(model, conjugate, rows, counts, estimates, errors, centres, ends)
 
@@ -116,12 +116,12 @@ def regress(
     xp, (centre, sd, unit) = namespace(), start
     size, moving = design.shape[1], unit * xp.asarray(scale)[..., None] * design
     first = 1.0 * (xp.arange(size) == 0)
-    ridge, bounded = 1 - first + 1e-12, units.conjugate.name != "normal"
+    ridge, bounded = 1 - first + 1e-12, units.conjugate.bounded
 
     def equations(beta: Array, gamma: Array) -> list[tuple[Array, ...]]:
         centres = xp.clip(offset + scale * centre + moving @ beta, *units.ends)
         signal = (scale * sd) ** 2 * xp.exp(xp.clip(design @ gamma, -100, 100))
-        residuals, variances, share, weights = units.residuals(centres, signal, _OUTLYING)
+        residuals, variances, share, weights = units.residuals(centres, signal, OUTLYING)
         # One unit of excess for each slope is REML. The intercept's is a flat prior on the sd.
         excess = share * (residuals**2 / variances - 1) + (size + 1) / units.counts.sum()
         return [
