@@ -20,7 +20,10 @@ def agreement(options):
     ml, reml = (eb.fit(equal, families.Normal(reml=r), solver=by_optax) for r in (False, True))
     precision = 1 / (se**2 + 4)
     gamma = eb.fit(counts, families.Gamma()).prior
-    spiked, npmle = eb.fit(normal, families.PointLaplace(loc=0)).prior, eb.fit(counts).prior
+    spiked, npmle = (
+        eb.fit(normal, families.PointLaplace(loc=0)).prior,
+        eb.fit(counts, eb.families.NPMLE()).prior,
+    )
     james_stein = dist.Normal(x.mean(), np.sqrt(x.var() * n / (n - 3) - 1))
     custom = eb.CustomData(lambda t, x, se: -((x - t) ** 2) / (2 * se**2), x, se)
     pairs = {
@@ -91,7 +94,11 @@ def risk(options):
                     raw = rng.poisson(theta)
                     data, classic = eb.PoissonData(raw), eb.robbins(raw)
                 conjugate = families.Normal() if model == "normal" else families.Gamma()
-                priors = eb.fit(data, conjugate).prior, eb.fit(data).prior, truth
+                priors = (
+                    eb.fit(data, conjugate).prior,
+                    eb.fit(data, eb.families.NPMLE()).prior,
+                    truth,
+                )
                 estimates = raw, classic, *(eb.posterior(p, data).mean() for p in priors)
                 errors.append([np.mean((estimate - theta) ** 2) for estimate in estimates])
             print(f"| {name} | {n:,} |", *(f"{error:.3f} |" for error in np.mean(errors, axis=0)))

@@ -147,7 +147,10 @@ def interfaces(options):
         columns = tuple(map(jnp.asarray, simulate("normal", "sparse", n, options.seed)))
         given = (
             *columns,
-            jax.tree.map(jnp.asarray, eb.fit(eb.NormalData(*map(np.asarray, columns))).prior),
+            jax.tree.map(
+                jnp.asarray,
+                eb.fit(eb.NormalData(*map(np.asarray, columns)), eb.families.NPMLE()).prior,
+            ),
         )
         jax.clear_caches()
         calls = [("fit", fit, columns), ("jit(fit)", jax.jit(fit), columns)]

@@ -28,7 +28,7 @@ def run_parts(description, usual, on_request=(), **defaults):
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--parts", nargs="+", choices=parts, default=[p.__name__ for p in usual])
-    for name, default in (defaults | {"seed": 0}).items():
+    for name, default in ({"seed": 0} | defaults).items():
         kind = {"action": "store_true"} if default is False else {"type": type(default)}
         parser.add_argument(f"--{name.replace('_', '-')}", default=default, **kind)
     options = parser.parse_args()

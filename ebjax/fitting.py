@@ -167,14 +167,16 @@ class Fit(Record):
         data, level = post.data, post._argument("level", level, probability=True)
         null = 0.0 if null is None and isinstance(data, NormalData | StudentData) else null
         if null is None and above is None and below is None:
-            table = dict(
-                zip(_COLUMNS, (post.mean(), post.sd(), *post.interval(level)), strict=False)
-            )
-            if not isinstance(data, MultivariateNormalData):
-                return table
-            columns = itertools.product(range(data.x.shape[1]), table)
-            return {f"{name}_{j}": table[name][:, j] for j, name in columns}
-        own, asked, lfdr = self._question(data, null=null, above=above, below=below, margin=margin)
+            if isinstance(data, MultivariateNormalData):
+                parts = dict(
+                    zip(_COLUMNS, (post.mean(), post.sd(), *post.interval(level)), strict=False)
+                )
+                columns = itertools.product(range(data.x.shape[1]), parts)
+                return {f"{name}_{j}": parts[name][:, j] for j, name in columns}
+            own, asked, lfdr = None, Question(), False
+        else:
+            given = {"null": null, "above": above, "below": below, "margin": margin}
+            own, asked, lfdr = self._question(data, **given)
         table = in_float64(tabulated, post.prior, own, data, level, asked, like=data, lfdr=lfdr)
         return {name: table[name] for name in _COLUMNS if name in table}
 

@@ -176,7 +176,7 @@ def test_location_scale_is_its_two_stages():
     data = eb.NormalData(x, se, covariates=z)
     normal = eb.fit(data, F.Normal(Linear(), Linear())).prior.given(z)
     standard = eb.NormalData((x - normal.loc) / normal.scale, se / normal.scale)
-    second, fit = eb.fit(standard), eb.fit(data, F.LocationScale(F.NPMLE()))
+    second, fit = eb.fit(standard, F.NPMLE()), eb.fit(data, F.LocationScale(F.NPMLE()))
     assert_allclose(fit.log_likelihood, second.log_likelihood - np.log(normal.scale).sum())
     assert_allclose(eb.marginal_log_prob(fit.prior, data).sum(), fit.log_likelihood)
     expected = normal.loc + normal.scale * second.posterior(standard).quantile(0.3)

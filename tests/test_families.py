@@ -293,7 +293,7 @@ def test_traced_fits_match_eager_ones_and_isolate_bad_input(family):
         (lambda: eb.fit(eb.PoissonData([1, 2]), F.ScaleMixture(loc=1)), "support of ScaleMixture"),
         (lambda: eb.fit(eb.PoissonData([1, 2]), F.Unimodal(loc=-1)), "loc: .*PoissonData"),
         (lambda: eb.fit(eb.NormalData(X), F.Normal(), solver=EM()), "solver must be"),
-        (lambda: eb.fit(eb.NormalData(X), solver=Gradient()), "solver must be"),
+        (lambda: eb.fit(eb.NormalData(X), F.NPMLE(), solver=Gradient()), "solver must be"),
         (lambda: eb.fit(eb.NormalData(X), F.Normal(), init=dist.Beta(1, 1)), "init must be"),
         (lambda: Gradient("adam"), "optimizer must be"),
     ],

@@ -22,7 +22,7 @@ def test_shrinkage_survives_awkward_priors(shape):
     rng = np.random.default_rng(1)
     theta = draw(rng, 2000)
     data = eb.NormalData(theta + rng.normal(size=2000))
-    fit = eb.fit(data)
+    fit = eb.fit(data, eb.families.NPMLE())
     assert_certified(fit, "normal", (data.x, 1.0))
     assert np.mean((fit.posterior(data).mean() - theta) ** 2) < bound
 
@@ -31,7 +31,7 @@ def test_precise_units_keep_their_values_and_spoil_no_others():
     rng = np.random.default_rng(2)
     theta, se = rng.normal(size=2000), np.r_[np.full(50, 1e-7), np.ones(1950)]
     data = eb.NormalData(theta + se * rng.normal(size=2000), se)
-    error = eb.fit(data).posterior(data).mean() - theta
+    error = eb.fit(data, eb.families.NPMLE()).posterior(data).mean() - theta
     assert np.abs(error[:50]).max() < 5e-7
     assert np.mean(error[50:] ** 2) < 0.56
 
@@ -41,7 +41,10 @@ def test_precise_units_keep_their_values_and_spoil_no_others():
 def test_shifting_and_scaling_move_the_answer_alike(n, shift, scale):
     _, (x, se) = simulate("normal", n)
     plain, moved = eb.NormalData(x, se), eb.NormalData(shift + scale * x, scale * se)
-    first, second = eb.fit(plain, tol=1e-11), eb.fit(moved, tol=1e-11)
+    first, second = (
+        eb.fit(plain, eb.families.NPMLE(), tol=1e-11),
+        eb.fit(moved, eb.families.NPMLE(), tol=1e-11),
+    )
     assert_allclose((second.prior.atoms - shift) / scale, first.prior.atoms, atol=1e-7)
     assert_allclose(second.log_likelihood + n * np.log(scale), first.log_likelihood, atol=1e-6)
     mean = (second.posterior(moved).mean() - shift) / scale
@@ -58,7 +61,10 @@ def test_a_size_gives_that_many_increasing_points(size):
 
 def test_too_coarse_a_grid_shows():
     x = np.random.default_rng(3).normal(0, 300, 1000)
-    assert jax.jit(lambda x: eb.fit(eb.NormalData(x)).status)(x) == eb.Status.GRID_TOO_COARSE
+    assert (
+        jax.jit(lambda x: eb.fit(eb.NormalData(x), eb.families.NPMLE()).status)(x)
+        == eb.Status.GRID_TOO_COARSE
+    )
     with pytest.warns(eb.FitWarning, match="too few points"):
         eb.fit(eb.NormalData(x), NPMLE(300))
 
@@ -66,10 +72,10 @@ def test_too_coarse_a_grid_shows():
 def test_refusals():
     x = np.random.default_rng(4).normal(0, 1e7, 100_000)
     with pytest.raises(ValueError, match="no grid within the limit of 8192 points"):
-        eb.fit(eb.NormalData(x))
+        eb.fit(eb.NormalData(x), eb.families.NPMLE())
     with pytest.raises(ValueError, match="limit, 8192"):
         NPMLE(10**6)
     with pytest.raises(ValueError, match=r"grid: entry 0 is not a finite value in \[0.0, inf\]"):
         eb.fit(eb.PoissonData([1, 2]), NPMLE([-1, 1]))
     with pytest.raises(ValueError, match="CustomData needs the values"):
-        eb.fit(eb.CustomData(lambda theta, x: -((theta - x) ** 2), [1.0, 2.0]))
+        eb.fit(eb.CustomData(lambda theta, x: -((theta - x) ** 2), [1.0, 2.0]), eb.families.NPMLE())

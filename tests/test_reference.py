@@ -54,7 +54,7 @@ def test_maximum_on_the_stored_grid(path):
 @answers("*.npmle")
 def test_default_grid_nears_free_atoms(path):
     answer, data = load(path)
-    assert -1e-4 < answer["loglik"] - eb.fit(data).log_likelihood < 0.1
+    assert -1e-4 < answer["loglik"] - eb.fit(data, eb.families.NPMLE()).log_likelihood < 0.1
 
 
 def stored_prior(answer, data):

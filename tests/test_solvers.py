@@ -50,7 +50,7 @@ def test_order_and_frequencies_change_nothing(model):
 @pytest.mark.parametrize("n", [500, 20_000, thorough(100_000)])
 def test_any_tolerance_takes_few_steps_to_a_sparse_prior(n, tol):
     _, columns = simulate("normal", n)
-    fit = eb.fit(eb.NormalData(*columns), tol=tol)
+    fit = eb.fit(eb.NormalData(*columns), eb.families.NPMLE(), tol=tol)
     assert_certified(fit, "normal", columns, tol=tol)
     assert fit.steps < 40
     assert np.count_nonzero(fit.prior.weights) < 100
@@ -69,7 +69,7 @@ def test_variances_with_very_few_degrees_of_freedom(typical_df):
     rng = np.random.default_rng(8)
     df = typical_df * rng.uniform(0.5, 4, 20_000)
     columns = rng.chisquare(df) / df, df
-    assert_certified(eb.fit(eb.VarianceData(*columns)), "variance", columns)
+    assert_certified(eb.fit(eb.VarianceData(*columns), eb.families.NPMLE()), "variance", columns)
 
 
 @pytest.mark.parametrize("traced", [False, True])
@@ -105,7 +105,7 @@ def test_em_steps_are_the_textbook_ones():
 
 def test_em_converges_to_a_loose_tolerance():
     _, columns = simulate("normal", 200)
-    fit = eb.fit(eb.NormalData(*columns), solver=eb.solvers.EM(), tol=1e-3)
+    fit = eb.fit(eb.NormalData(*columns), eb.families.NPMLE(), solver=eb.solvers.EM(), tol=1e-3)
     assert_certified(fit, "normal", columns, tol=1e-3)
 
 
@@ -113,7 +113,11 @@ def test_em_converges_to_a_loose_tolerance():
 def test_an_unfinished_fit_reports_its_true_gap(max_steps):
     _, columns = simulate("normal", 30_000)
     with pytest.warns(eb.FitWarning, match="max_steps"):
-        fit = eb.fit(eb.NormalData(*columns), solver=eb.solvers.Newton(max_steps=max_steps))
+        fit = eb.fit(
+            eb.NormalData(*columns),
+            eb.families.NPMLE(),
+            solver=eb.solvers.Newton(max_steps=max_steps),
+        )
     matrix = log_likelihoods("normal", columns, fit.prior.atoms)
     assert_allclose((fit.log_likelihood, fit.gap), certificate(matrix, fit.prior.weights))
     assert (fit.steps, fit.converged) == (max_steps, False)
@@ -122,7 +126,9 @@ def test_an_unfinished_fit_reports_its_true_gap(max_steps):
 def test_an_earlier_fit_can_start_the_next():
     _, columns = simulate("normal", 500)
     first = eb.fit(eb.NormalData(*columns), NPMLE(100))
-    assert_certified(eb.fit(eb.NormalData(*columns), init=first), "normal", columns)
+    assert_certified(
+        eb.fit(eb.NormalData(*columns), eb.families.NPMLE(), init=first), "normal", columns
+    )
 
 
 def test_custom_likelihood_with_several_modes_and_an_index():
@@ -176,10 +182,10 @@ def test_a_rare_row_that_needs_its_own_component():
         (lambda: eb.fit(eb.PoissonData([0, 0, 3]), NPMLE([0.0])), "data: row 2"),
         (lambda: eb.fit(eb.NormalData(X), NPMLE([0, 1]), init=[1, -1]), "init: entry 1"),
         (lambda: eb.fit(eb.NormalData(X), NPMLE([0, 1]), init=[1]), "init has shape"),
-        (lambda: eb.fit(eb.NormalData(X), tol=-1), "tol must be"),
-        (lambda: eb.fit(eb.NormalData(X), solver="em"), "solver must be"),
+        (lambda: eb.fit(eb.NormalData(X), eb.families.NPMLE(), tol=-1), "tol must be"),
+        (lambda: eb.fit(eb.NormalData(X), eb.families.NPMLE(), solver="em"), "solver must be"),
         (lambda: eb.fit(eb.NormalData(X), NPMLE), "family must be"),
-        (lambda: eb.fit(X), "data must be"),
+        (lambda: eb.fit(X, eb.families.NPMLE()), "data must be"),
     ],
 )
 def test_errors(call, message):
@@ -196,5 +202,5 @@ def test_progress_bar(monkeypatch, terminal, option, expected):
     stream.isatty = lambda: terminal
     monkeypatch.setattr(sys, "stderr", stream)
     monkeypatch.setattr(progress, "_DELAY_SECONDS", 0.0)
-    eb.fit(eb.NormalData(X), progress=option)
+    eb.fit(eb.NormalData(X), eb.families.NPMLE(), progress=option)
     assert ("Newton steps" in stream.getvalue()) == expected

@@ -52,7 +52,7 @@ def test_vmap_matches_eager_and_isolates_an_invalid_problem(x64):
 
     def run(x):
         data = eb.NormalData(x)
-        fit = eb.fit(data)
+        fit = eb.fit(data, eb.families.NPMLE())
         return fit, fit.posterior(data).mean()
 
     fits, means = jax.jit(jax.vmap(run))(x)
@@ -101,7 +101,10 @@ def test_numpy_constants_keep_their_digits_in_a_float32_program():
 
     expected = eb.marginal_log_prob(Discrete([-1, 1], [0.5, 0.5]), eb.NormalData(X))
     assert_allclose(total(jnp.array([0.5, 0.5])), expected, rtol=1e-6)
-    assert_allclose(jax.jit(lambda: eb.fit(data).log_likelihood)(), eb.fit(data).log_likelihood)
+    assert_allclose(
+        jax.jit(lambda: eb.fit(data, eb.families.NPMLE()).log_likelihood)(),
+        eb.fit(data, eb.families.NPMLE()).log_likelihood,
+    )
 
 
 def test_only_invalid_units_get_nan():
@@ -175,7 +178,7 @@ def test_a_new_size_compiles_nothing(caplog):
     def run(n):
         data = eb.NormalData(*simulate("normal", n)[1])
         eb.marginal_log_prob(Discrete([-1, 1], [0.5, 0.5]), eb.NormalData(data.x, 9))
-        eb.fit(data)
+        eb.fit(data, eb.families.NPMLE())
 
     run(700)
     with jax.log_compiles():
@@ -186,7 +189,7 @@ def test_a_new_size_compiles_nothing(caplog):
 
 def test_a_sparse_prior_under_jit_keeps_the_derivative_of_its_zero_weights():
     _, (x, se) = simulate("normal", 10_000)
-    fit = eb.fit(eb.NormalData(x, se))
+    fit = eb.fit(eb.NormalData(x, se), eb.families.NPMLE())
     mean = jax.jit(lambda fit, x: fit.posterior(eb.NormalData(x, se)).mean())(fit, x)
     assert_allclose(mean, fit.posterior(eb.NormalData(x, se)).mean(), atol=1e-5)
 

@@ -161,7 +161,7 @@ def _of_vectors(prior: Any, data: MultivariateNormalData | None, units: Array, n
     else:
         mean, cov = prior.loc, prior.cov
     total, tail = cov + xp.diag(noise**2), TAIL_UNITS / (xp.maximum(units, 1.0) + TAIL_UNITS)
-    # The mean has covariance total / N, and each variance a standard error of √(2 / N) of its total.
+    # The mean has covariance total / N, and each variance a relative error of √(2 / N).
     cov = cov + total * (1 + len(noise)) / units + xp.diag(noise**2) * xp.sqrt(2 / units)
     return NormalMixture._unchecked(
         xp.append((1 - tail) * xp.append(weights, 1 - weights.sum()), tail * TAIL_SHARES),

@@ -28,11 +28,11 @@ _FADED = 1.6
 class Question(NamedTuple):
     """What is None is not asked."""
 
-    null: Array | None
-    above: Array | None
-    below: Array | None
-    margin: Array | None
-    spiked: Array  # whether θ ≠ t can be claimed without a sign
+    null: Array | None = None
+    above: Array | None = None
+    below: Array | None = None
+    margin: Array | None = None
+    spiked: Array | None = None  # whether θ ≠ t can be claimed without a sign
 
 
 def _reach(model: Data, row: Tree, t: Array, margin: Array) -> Array:

@@ -60,7 +60,7 @@ class Distribution(Record):
         return self._evaluate(quantile, checked_argument("q", q, probability=True))
 
     def sample(self, key: Array, n: int = 1) -> Array:
-        """`n` draws from a JAX random `key`, of shape (n,), or (n, N) if parameters vary by unit."""
+        """`n` draws from a JAX random `key`, of shape (n,), or (n, N) if they vary by unit."""
         key, units = checked_key(key, n), self._units()
         if units is None:
             return self._evaluate(Draws(1), np.arange(n, dtype=float), key)[:, 0]

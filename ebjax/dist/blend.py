@@ -11,7 +11,6 @@ import numpy as np
 
 from .._numerics.pytree import Array, Tree
 from .law import Component, Law
-from .quantile import invert_cdf
 
 
 class Group(NamedTuple):
@@ -80,13 +79,6 @@ class Blend(Law):
     def _mass_at(self, t: Array) -> Array:
         mass = self._average(lambda component: component._mass_at(t))
         return jnp.where(mass > 1, 1.0, mass)
-
-    def _quantile(self, q: Array) -> Array:
-        groups = tuple(
-            Group(g.weights, g.each(lambda c: c._prepared())) if g.components._prepared else g
-            for g in self.groups
-        )
-        return invert_cdf(Blend._unchecked(groups), q)
 
     def _expect(self, function: Callable[[Array], Array]) -> Array:
         return self._average(lambda component: component._expect(function))

@@ -37,6 +37,10 @@ class Conjugate(Record):
         """The derivative of the mean by the centre."""
         return 1.0
 
+    def skew(self, centre: Array) -> Array:
+        """The derivative of the log of `slope` by the centre."""
+        return self.bounded * (1 + 2 * min(self.curvature, 0.0) * self.mean(centre))
+
     def stretch(self, mean: Array) -> Array:
         """The derivative of the centre along the model's variance-stabilised scale."""
         return 1.0

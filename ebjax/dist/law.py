@@ -61,9 +61,6 @@ class Component(Law):
 
     _is_normal: ClassVar[bool] = False
 
-    # If set, it gives the same law with the work done that every call of `_tails` would repeat.
-    _prepared: ClassVar[Any] = None
-
     def _from_chart(self, u: Array) -> tuple[Array, Array]:
         """θ, and the log density of u."""
         raise NotImplementedError

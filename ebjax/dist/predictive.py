@@ -1,8 +1,27 @@
 """A fitted prior, widened for having been estimated. docs/adaptive.md gives the method."""
 
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._numerics.arrays import Check
+from .._numerics.pytree import Array, Record, Tree
+from .._numerics.special import root
+from .._numerics.staging import namespace
+from .base import Distribution, finite
+from .blend import Blend, Group, blend, groups_of
+from .conditional import Conditional
+from .conjugate import Conjugate
+from .discrete import Discrete
+from .inverse_chi2 import InverseChi2BySpread
+from .law import Atom, Law
+
 # The tail's weight in units, and its components' widths in units of the data's spread.
 TAIL_UNITS = 0.25
-TAIL_SDS, TAIL_SHARES = np.array([1.5, 4, 12, 1000]), np.array([0.6, 0.3, 0.1 - 1e-5, 1e-5])
+TAIL_SDS, TAIL_SHARES = np.array([1.5, 4, 12, 1000]), np.array([0.6, 0.3, 0.1 - 1e-6, 1e-6])
 _SPREADS, _FEW_UNITS, _SPIKE_SHARE = 5, 30.0, 0.25
 
 
@@ -16,15 +35,18 @@ def with_doubt(sd: Array, noise: Array, units: Array, placed: Array) -> Array:
     return xp.sqrt(xp.maximum(variance, 0.5 * noise * noise / xp.sqrt(xp.maximum(units, 1.0))))
 
 
-def spread_nodes(sd: Array, noise: Array, units: Array, size: int) -> tuple[Array, Array]:
+def spread_nodes(
+    sd: Array, noise: Array, units: Array, size: int, top: Array = np.inf
+) -> tuple[Array, Array]:
     """The sds that `units` leave plausible, and the length that each one stands for.
 
-    They cover four standard errors, √(2 / n), of the log of sd² + noise².
+    They cover four standard errors, √(2 / n), of the log of sd² + noise², and stop at `top`.
     """
     xp = namespace()
     error = xp.sqrt(2 / xp.maximum(units, 2.0))
     total = (1 + (sd / noise) ** 2) * xp.exp(error * xp.asarray([-4.0, 4.5]))
-    low, high = xp.arcsinh(root(xp.maximum(total - 1, 0.0)))
+    ends = xp.minimum(noise * root(xp.maximum(total - 1, 0.0)), top * xp.asarray([0.5, 1.0]))
+    low, high = xp.arcsinh(ends / noise)
     places = low + (high - low) * (xp.arange(size) + 0.5) / size
     return noise * xp.sinh(places), xp.cosh(places)
 

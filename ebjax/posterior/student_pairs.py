@@ -27,7 +27,7 @@ def _limits(se: Array, df: Array, collapsed: Array) -> tuple[Array, Array]:
 
 
 class StudentTimesNormal(Component):
-    """Moments have a quick route. The general one is slow to trace, so it waits until needed."""
+    """Moments and tails have a quick route. The general one is slow to trace, so it waits."""
 
     loc: Array
     scale: Array
@@ -54,21 +54,27 @@ class StudentTimesNormal(Component):
         low, high = Normal._unchecked(self.loc, self.scale)._support()
         return jnp.where(self._observed(), self.x, low), jnp.where(self._observed(), self.x, high)
 
-    def _prepared(self) -> Component:
+    def _integrated(self) -> Component:
         prior = Normal._unchecked(self.loc, self.scale)
         return integrate_pair(_MODEL, prior, self.x, self.se, self.df)[1]
 
     def _tails(self, t: Array) -> tuple[Array, Array]:
-        return self._prepared()._tails(t)
-
-    def _quantile(self, q: Array) -> Array:
-        return self._prepared()._quantile(q)
+        low, high = self._support()
+        inside = (low < high) & (jnp.abs(t) < 1e150)
+        # Harmless values stand in where the answer is a step.
+        safe = jax.tree.map(lambda field: jnp.where(inside, field, 1.0), self)
+        unit, standard = safe._standardised()
+        tails = student_normal.signal_tails(
+            (jnp.where(inside, t, 0.0) - safe.loc) / unit, *standard
+        )
+        step = Atom._unchecked(jnp.where(low < high, 0.0, high))._tails(t)
+        return jnp.where(inside, tails[0], step[0]), jnp.where(inside, tails[1], step[1])
 
     def _expect(self, function: Callable[[Array], Array]) -> Array:
-        return self._prepared()._expect(function)
+        return self._integrated()._expect(function)
 
     def _sample(self, key: Array, n: int) -> Array:
-        return self._prepared()._sample(key, n)
+        return self._integrated()._sample(key, n)
 
 
 def student_normal_pair(prior: Normal, x: Array, se: Array, df: Array) -> tuple[Array, Component]:

@@ -34,7 +34,8 @@ from .rows import MOST_DIRECT_ROWS, binned
 # A sample stands in where cells cannot. Each coefficient then costs 1 / 16,384 of the error.
 _SAMPLED_ROWS, _MOST_COVARIATES = 2**14, 256
 # Beyond one for each slope, what a trend must gain in log-likelihood: odds of about 7.
-_TREND_COST = 2.0
+# A gain under 1e-4 a unit changes no answer, and can come from the cells.
+_TREND_COST, _TREND_COST_BY_UNIT = 2.0, 1e-4
 
 
 class Adaptive(Family):
@@ -43,7 +44,8 @@ class Adaptive(Family):
     Six candidates, from a plain conjugate prior to separate clusters, are averaged by how well each
     predicts a unit left out. Where the evidence favours it, the location and spread follow a unit's
     standard error and covariates. `parameters` holds the candidates' `shares`, the effective number
-    of parameters `df`, and the slopes of `loc` and of log `scale`. docs/adaptive.md gives the method.
+    of parameters `df`, and the slopes of `loc` and of log `scale`.
+    docs/adaptive.md gives the method.
 
     >>> import ebjax as eb
     >>> data = eb.NormalData([0.3, -0.8, 0.1, 1.1, -0.2, -1.4, 0.6, 6.0, 7.5, -0.5])
@@ -161,7 +163,7 @@ def _best(units: Units, trend: Trend, offsets: Array, tol: Array, max_steps: int
             tried > 0, lambda: average(units, offset, stretch, tol, max_steps), lambda: nothing
         )
         slopes = varying * (1.0 * own.loc.any() + own.scale.any())
-        cost = slopes + _TREND_COST * (slopes > 0)
+        cost = slopes + (_TREND_COST + _TREND_COST_BY_UNIT * units.counts.sum()) * (slopes > 0)
         return _Found(found._replace(score=found.score - cost, df=found.df + slopes), own)
 
     about_zero = trend.scale.any() & (not units.conjugate.bounded)

@@ -117,6 +117,7 @@ def average(units: Units, offset: Array, scale: Array, tol: Array, max_steps: in
     near = total * xp.append(_nearby(parts, noise, fitted.weights), xp.ones(len(nodes)))
     weights = xp.append((shares[1:, None] * fitted.weights).ravel(), shares[0] * posterior)
     sds = with_doubt(parts.sds[:-size], noise[:-size], near, parts.placed)
+    sds = xp.minimum(sds, units.widest(parts.centres[:-size]))
     bulk = merged(weights, parts.centres[:-size], sds, noise[:-size], total, units.conjugate)
     return Average(
         xp.append((1 - tail_weight) * bulk[0], tail_weight * TAIL_SHARES),

@@ -39,14 +39,19 @@ def _conjugate_nodes(units: Units, offset: Array, scale: Array, centre: Array, s
     # As many units of one total variance would tell as much about the sd.
     first, second = weights @ share + 1e-100, weights @ share**2 + 1e-200
     count, noise = first * first / second, sd * xp.sqrt(xp.maximum(first / second - 1, 1e-6))
-    sds, lengths = spread_nodes(sd, noise, count, _SPREADS)
+    sds, lengths = spread_nodes(sd, noise, count, _SPREADS, units.widest(centre))
+    precisions = (scale * sd) ** 2 / variances
+    first, second = weights @ precisions, weights @ precisions**2
+    noise = sd * xp.sqrt(xp.maximum(weights @ (precisions * (1 - share)) / second, 1e-300))
+    evidence = xp.stack([first**2 / second, noise / conjugate.stretch(conjugate.mean(centre))])
     variances = variances * (1 + share * ((sds[:, None] / sd) ** 2 - 1))
     information = (scale * scale / variances) @ weights
     shifts = (scale * residuals / variances) @ weights / information
     errors = 1 / xp.sqrt(information)[:, None]
+    if conjugate.bounded:  # On a log scale the likelihood is far from normal beyond this.
+        errors, shifts = xp.minimum(errors, 1.5), xp.clip(shifts, -3.0, 3.0)
     centres = xp.clip(centre + shifts, *units.ends)[:, None] + _NODES * errors
     masses = lengths[:, None] * errors * _NODE_WEIGHTS
-    evidence = xp.stack([count, noise / conjugate.stretch(conjugate.mean(centre))])
     return centres.ravel(), xp.repeat(sds, len(_NODES)), masses.ravel(), evidence
 
 
@@ -69,6 +74,7 @@ def components(units: Units, offset: Array, scale: Array) -> Components:
     bounded, (median, reach) = conjugate.bounded, units.start(offset, scale)
     lines = regress(units, offset, scale, xp.ones((len(counts), 1)), (median, reach, reach), 7)
     centre, sd = xp.clip(lines[0].coefficients[0], *units.ends), xp.exp(lines[1].coefficients[0])
+    sd = xp.minimum(sd, 0.7 * units.widest(centre))
     # The few most precise units do not set the resolution for the rest.
     errors = units.errors * units.stretch(offset + scale * centre) / scale
     few = xp.stack([xp.zeros(()), 2 / (2 + xp.sqrt(total))])
@@ -78,17 +84,18 @@ def components(units: Units, offset: Array, scale: Array) -> Components:
     spread, values = xp.hypot(sd, noise), (units.centres - offset) / scale
 
     def scale_grid(mode: Array) -> Array:
-        """0, then equal ratios up to twice the furthest unit. A log link reaches sd² away."""
-        distance = xp.abs(values - mode).max()
+        """0, then equal ratios up to twice the furthest θ. A log link reaches sd² away."""
+        distance = xp.maximum((xp.abs(values - mode) - errors).max(), 0.0)
         distance = 2 * xp.sinh(xp.minimum(distance, 100.0) / 2) if bounded else distance
-        top = 2 * xp.maximum(distance, noise)
-        return xp.append(0.0, noise / 4 * (4 * top / noise) ** xp.linspace(0, 1, SIZE - 1))
+        top = xp.minimum(2 * xp.maximum(distance, noise), units.widest(mode))
+        first = xp.minimum(noise, top) / 4
+        return xp.append(0.0, first * (top / first) ** xp.linspace(0, 1, SIZE - 1))
 
     mode = _mode(units, offset, scale, median)
     null = mode if bounded else xp.zeros(())
     first: Tree = xp.full(SIZE, null), scale_grid(null)
     if bounded:  # Where 0 is no null, the first peak keeps its mode and the second its mean.
-        skew = 1 + 2 * min(conjugate.curvature, 0.0) * conjugate.mean(mode)
+        skew = conjugate.skew(mode)
         growth = 1 + first[1] ** 2
         first = mode + skew * xp.log(growth), first[1] / growth ** (xp.abs(skew) / 2)
 
@@ -103,9 +110,11 @@ def components(units: Units, offset: Array, scale: Array) -> Components:
     least = xp.maximum(gaps**2 - (noise * units.stretch(grid) / units.stretch(centre)) ** 2, 0.0)
     # The first of each is at the null, or as near as the data reach.
     grid = xp.append(xp.clip(null, grid[0], grid[-1]), grid)
-    bumps = root((_BUMP_WIDTHS * sd) ** 2 + xp.append(least.min(), least) / 4)
+    # Past 1,000 units they narrow as a kernel estimate's bandwidth does.
+    widths = _BUMP_WIDTHS * sd * xp.minimum(1000 / total, 1.0) ** 0.2
+    bumps = root(widths**2 + xp.append(least.min(), least) / 4)
 
-    tail = xp.maximum(spread * TAIL_SDS, scale_grid(centre)[-1] * (TAIL_SDS == TAIL_SDS[-1]))
+    tail = xp.maximum(spread * TAIL_SDS, scale_grid(centre)[-1] * np.array([0, 0, 0, 1]))
     *nodes, masses, evidence = _conjugate_nodes(units, offset, scale, centre, sd)
     centres = xp.concatenate(
         [

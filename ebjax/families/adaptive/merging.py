@@ -48,10 +48,11 @@ def merged(
     used = xp.arange(MOST_COMPONENTS) < count
     members = weights * (groups == (xp.arange(MOST_COMPONENTS) * used)[:, None])
     totals = members.sum(axis=1)
-    members, means = members / totals[:, None], conjugate.mean(centres)
-    origin = means[members.argmax(axis=1)]
-    offsets = means - origin[:, None]
+    members = members / totals[:, None]
+    origin = centres[members.argmax(axis=1)]
+    offsets = centres - origin[:, None]
     shift = (members * offsets).sum(axis=1)
-    spreads = (offsets - shift[:, None]) ** 2 + (sds * conjugate.slope(means)) ** 2
-    mean, sd = origin + shift, xp.sqrt((members * spreads).sum(axis=1))
-    return totals * used, conjugate.link(mean), sd / conjugate.slope(mean)
+    between = (members * (offsets - shift[:, None]) ** 2).sum(axis=1)
+    # θ's mean is kept to second order. Exactly, a far component of no weight could dominate it.
+    centre = origin + shift + conjugate.skew(origin + shift) * xp.log1p(between) / 2
+    return totals * used, centre, xp.sqrt(between + members @ sds**2)

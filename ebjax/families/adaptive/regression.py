@@ -58,6 +58,21 @@ class Units(NamedTuple):
             return self.conjugate.stretch(mean)
         return self.model._slope(mean) / self.conjugate.slope(mean)
 
+    def widest(self, centres: Array) -> Array:
+        """The greatest sd that the data could show.
+
+        A gamma of sd s has nearly all its mass at 0 and its mean in one unit of s², so that needs
+        many units with events. A beta's variance is under mean · (1 − mean).
+        """
+        xp, (low, high) = namespace(), self.conjugate.domain
+        if not self.conjugate.bounded:
+            return xp.inf
+        seen = xp.minimum(
+            self.counts @ (self.estimates > low), self.counts @ (self.estimates < high)
+        )
+        most = 0.9 / self.conjugate.slope(self.conjugate.mean(centres)) if high == 1 else xp.inf
+        return xp.sqrt(xp.minimum(1 + 4 * seen, most))
+
     def residuals(self, centres: Array, signal: Array, outlying: float) -> tuple[Array, ...]:
         """Working residuals, their variances, the part due to `signal`, and robust weights."""
         xp, mean = namespace(), self.conjugate.mean(centres)

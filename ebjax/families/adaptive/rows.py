@@ -72,7 +72,7 @@ def _add_cells(shared: Tree, sums: Array, block: Rows) -> tuple[Array, None]:
 def _layout(model: ScaledData, rows: Rows, seen: Survey) -> Tree:
     """Edges from a sample, and more in equal ratios out to the extremes that it may miss."""
     xp, some = namespace(), kept_whole(evenly_spread(rows, 4 * MOST_DIRECT_ROWS))
-    estimates, errors, weights = fetch(located(model, some, model._domain))
+    estimates, _, weights = fetch(located(model, some, model._domain))
     positions = xp.where(weights > 0, model._to_scale(estimates), seen.low)
     weights = weights + 1e-300
     typical, origin = seen.noise, slice_means(positions, weights, np.array([0.49, 0.51]))[0]
