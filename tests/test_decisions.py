@@ -1,5 +1,8 @@
 """Intervals, summaries, selections and standard errors."""
 
+import copy
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -32,7 +35,9 @@ def covered(ends, theta):
     return (ends[0] <= theta) & (theta <= ends[1])
 
 
-@pytest.mark.parametrize("family", [F.Normal(), F.NPMLE()], ids=["Normal", "NPMLE"])
+@pytest.mark.parametrize(
+    "family", [None, F.Normal(), F.NPMLE()], ids=["default", "Normal", "NPMLE"]
+)
 @pytest.mark.parametrize("shape", ["normal", "noise", "sparse"])
 def test_intervals_cover_with_twenty_units(family, shape):
     rng, hits = np.random.default_rng(0), []
@@ -82,7 +87,9 @@ def test_a_collapsed_prior_still_gives_wide_intervals_and_no_discovery(x64):
     assert list(table) == ["mean", "sd", "lower", "upper", "lfsr", "svalue"]
     assert pd.DataFrame(table).shape == pl.DataFrame(table).shape == (8, 6)
     np.testing.assert_array_equal([table["lower"], table["upper"]], fit.interval(SCHOOLS))
-    assert (table["sd"] == 0).all() and (table["upper"] - table["lower"] > 2 * SCHOOLS.se).all()
+    # Gelman et al., Bayesian Data Analysis, table 5.3, from flat priors on the mean and sd.
+    np.testing.assert_allclose(table["lower"], [-2, -5, -11, -6, -9, -7, -1, -6], atol=4)
+    np.testing.assert_allclose(table["upper"], [31, 20, 19, 21, 16, 19, 26, 33], atol=7)
     assert not fit.select(SCHOOLS, above=0).any()
     assert "scale           0 (on its boundary)" in str(fit) and "Normal prior" in str(fit)
 
@@ -92,8 +99,8 @@ def test_an_outlier_gets_its_own_interval_and_an_omitted_row_the_priors():
     fit = eb.fit(normal_data(rng, effects(rng, "normal", 500)), F.Normal())
     new = eb.NormalData([40.0, np.nan, 1.0], [1.0, 1.0, 0.0], missing="omit")
     lower, upper = fit.interval(new, [0.95, 0.95, 0.5])
-    np.testing.assert_allclose([lower[0], upper[0]], stats.norm.interval(0.95, 40), atol=1e-6)
-    assert 1 < (upper[1] - lower[1]) / (3.92 * fit.prior.scale) < 1.25
+    np.testing.assert_allclose([lower[0], upper[0]], stats.norm.interval(0.95, 40), atol=0.2)
+    assert 0.99 < (upper[1] - lower[1]) / (3.92 * fit.prior.scale) < 1.25
     assert lower[2] == upper[2] == 1
     np.testing.assert_array_equal(fit.select(new, above=0, fdr=0.6), [True, False, True])
 
@@ -111,12 +118,12 @@ def test_selections_are_safe_and_near_the_oracle(family, shape):
     def beyond(t, side=1):
         return slab * stats.norm.sf(t, side * kept * data.x, kept**0.5 * data.se)
 
-    fit = eb.fit(data, family)
+    fit, margin = eb.fit(data, family), {"margin": 0} if shape == "normal" else {}
     for chosen, right in [
-        (fit.select(data, above=0), beyond(0)),
-        (fit.select(data, below=-0.5), beyond(0.5, -1)),
-        (fit.select(data, above=0.5, below=-0.5), beyond(0.5) + beyond(0.5, -1)),
-        (fit.summary(data)["svalue"] <= 0.1, np.maximum(beyond(0), beyond(0, -1))),
+        (fit.select(data, above=0, **margin), beyond(0)),
+        (fit.select(data, below=-0.5, **margin), beyond(0.5, -1)),
+        (fit.select(data, above=0.5, below=-0.5, **margin), beyond(0.5) + beyond(0.5, -1)),
+        (fit.summary(data, **margin)["svalue"] <= 0.1, np.maximum(beyond(0), beyond(0, -1))),
     ]:
         best = np.cumsum(np.sort(right)[::-1])
         assert 1 - right[chosen].mean() < 0.12
@@ -132,15 +139,15 @@ def test_pure_noise_gives_no_discovery():
     assert found <= 1
 
 
-def test_decisions_follow_weights_order_shift_and_scale():
+def test_decisions_follow_weights_order_and_scale():
     rng = np.random.default_rng(5)
     data, counts = normal_data(rng, effects(rng, "sparse", 100)), rng.integers(1, 4, 100)
     weighted = eb.NormalData(data.x, data.se, weights=counts)
     rows = rng.permutation(np.repeat(np.arange(100), counts))
-    moved = eb.NormalData(7 + 1e-3 * data.x[rows], 1e-3 * data.se[rows])
+    moved = eb.NormalData(1e-3 * data.x[rows], 1e-3 * data.se[rows])
     first = eb.fit(weighted, F.Normal()).summary(weighted)
-    second = eb.fit(moved, F.Normal()).summary(moved, null=7)
-    np.testing.assert_allclose(first["lower"][rows], (second["lower"] - 7) * 1e3, atol=1e-5)
+    second = eb.fit(moved, F.Normal()).summary(moved)
+    np.testing.assert_allclose(first["lower"][rows], second["lower"] * 1e3, atol=1e-5)
     np.testing.assert_allclose(first["svalue"][rows], second["svalue"], atol=2e-3)
     means = [second["lfsr"][second["lfsr"] <= rate].mean() for rate in second["lfsr"]]
     np.testing.assert_allclose(second["svalue"], means)
@@ -193,6 +200,7 @@ def test_standard_errors_match_finite_differences():
 
 def test_bad_requests():
     fit, counts = eb.fit(SCHOOLS), eb.PoissonData([1, 5, 9])
+    bare = jax.tree.map(np.asarray, eb.fit(SCHOOLS, F.Normal()))
     for call, message in [
         (lambda: fit.select(SCHOOLS), "needs a threshold"),
         (lambda: fit.select(SCHOOLS, above=0, fdr=10), "fdr must be"),
@@ -200,9 +208,10 @@ def test_bad_requests():
         (lambda: fit.select(SCHOOLS, below=[0, 1]), "below has shape"),
         (lambda: fit.interval(SCHOOLS, 95), "level"),
         (lambda: eb.fit(counts).select(counts, above=-1), "above is -1.0, outside"),
-        (lambda: jax.jit(lambda t: fit.select(SCHOOLS, above=t))(0.0), "cannot be traced"),
+        (lambda: fit.summary(SCHOOLS, margin=-1), "margin must be"),
+        (lambda: bare.select(SCHOOLS, above=0), r"fit again, and pass fit.detached\(\)"),
         (fit.standard_errors, "mixture weights"),
-        (jax.tree.map(np.asarray, fit).standard_errors, "need the fit's data"),
+        (bare.standard_errors, "need the fitted data"),
     ]:
         with pytest.raises(ValueError, match=message):
             call()
@@ -226,3 +235,108 @@ def test_an_interval_does_not_depend_on_the_other_units_asked_about():
     fit = eb.fit(data, F.Normal(eb.Linear()))
     ends = [fit.interval(next(data.batches(size)))[0][0] for size in (1, 2, 50)]
     np.testing.assert_allclose(ends, ends[0], rtol=1e-12)
+
+
+@pytest.mark.parametrize("family", [None, F.Normal()], ids=["default", "Normal"])
+def test_every_column_comes_from_one_posterior(family):
+    rng = np.random.default_rng(10)
+    data = normal_data(rng, rng.standard_t(5, 300))
+    fit = eb.fit(data, family)
+    post, table = eb.posterior(fit.predictive, data), fit.summary(data, 0.9, margin=0)
+    expected = post.mean(), post.sd(), *post.interval(0.9), post.lfsr(), post.svalue()
+    np.testing.assert_allclose(list(table.values()), expected, rtol=1e-9)
+    for claim, error in [
+        ({"above": 1}, post.cdf(1)),
+        ({"below": 1}, post.sf(1)),
+        ({"above": -1, "below": 1}, post.cdf(-1) + post.sf(1)),
+        ({"above": 1, "below": -1}, post.cdf(1) - post.cdf(-1)),
+        ({"above": 0, "below": 0}, post.lfsr()),
+    ]:
+        exact, usual = (fit.summary(data, margin=m, **claim)["error_rate"] for m in (0, 0.5))
+        np.testing.assert_allclose(exact, error, atol=1e-12)
+        assert (usual >= exact - 1e-12).all()
+        running = np.cumsum(np.sort(usual)) / np.arange(1, 301)
+        assert fit.select(data, **claim).sum() == (running <= 0.1).sum()
+    np.testing.assert_array_equal(eb.expected_ranks(fit, data), eb.expected_ranks(post.prior, data))
+
+
+def test_a_named_family_gives_way_only_when_it_is_rejected():
+    rng = np.random.default_rng(11)
+    right, wrong = (normal_data(rng, effects(rng, shape, 2000)) for shape in ("normal", "sparse"))
+    fit = eb.fit(right, F.Normal())
+    assert fit.predictive.share == 0 and "from this family" in str(fit)
+    np.testing.assert_allclose(fit.interval(right), fit.posterior(right).interval(), atol=0.05)
+    fit = eb.fit(wrong, F.Normal())
+    assert fit.predictive.share == 1 and "the data reject this family" in str(fit)
+    np.testing.assert_allclose(fit.interval(wrong), eb.fit(wrong).interval(wrong), atol=1e-8)
+
+
+def test_a_spike_familys_rates_are_never_below_its_own():
+    rng = np.random.default_rng(12)
+    data = normal_data(rng, effects(rng, "sparse", 500))
+    fit = eb.fit(data, F.PointNormal(loc=0))
+    post = fit.posterior(data)
+    for margin in 0, 0.5:
+        table = fit.summary(data, margin=margin)
+        for name in "lfsr", "lfdr", "svalue", "qvalue":
+            assert (table[name] >= getattr(post, name)() - 1e-12).all()
+    np.testing.assert_array_equal(fit.select(data, above=0, below=0), table["qvalue"] <= 0.1)
+
+
+def test_leverage_widens_an_extrapolation():
+    z = np.tile(np.arange(6.0), 50)
+    data = eb.NormalData(np.random.default_rng(13).normal(1 + z, 1.2), covariates=z)
+    fit = eb.fit(data, F.Normal(eb.Linear()))
+    sds = fit.summary(eb.NormalData([0, 0], np.inf, covariates=[2.5, 100]))["sd"]
+    # The least-squares line's variance, with the prior's.
+    signal, leverage = fit.parameters["scale"] ** 2, (1 + np.array([0, 97.5**2]) / z.var()) / 300
+    np.testing.assert_allclose(sds, np.sqrt(signal + (signal + 1) * leverage), rtol=0.1)
+
+
+@pytest.mark.parametrize("family", [None, F.Normal()], ids=["default", "Normal"])
+def test_a_stored_or_copied_fit_answers_as_the_original(family, tmp_path):
+    x = np.random.default_rng(14).normal(size=2000)
+    fit, largest = eb.fit(eb.NormalData(x), family), eb.NormalData(np.sort(x)[-50:])
+    eb.save(tmp_path / "fit.json", fit)
+    copies = [eb.load(tmp_path / "fit.json"), pickle.loads(pickle.dumps(fit)), copy.deepcopy(fit)]
+    for other in [*copies, jax.tree.map(np.array, fit.detached())]:
+        assert not other.select(largest, above=0).any()
+        np.testing.assert_equal(other.summary(largest), fit.summary(largest))
+    assert len(pickle.dumps(fit)) < x.nbytes / 2
+
+
+def log_rate(theta, count):
+    return count * theta - jnp.exp(theta)
+
+
+@pytest.mark.thorough
+def test_a_one_sided_custom_likelihood_gets_a_bounded_interval():
+    rng = np.random.default_rng(15)
+    fit = eb.fit(eb.CustomData(log_rate, rng.poisson(rng.lognormal(size=300))), F.Normal())
+    grid = np.linspace(-8, 8, 4001)
+    mass = np.cumsum(stats.norm.pdf(grid) * np.exp(-np.exp(grid)))
+    expected = np.interp([0.025, 0.975], mass / mass[-1], grid)
+    np.testing.assert_allclose(
+        np.ravel(fit.interval(eb.CustomData(log_rate, [0]))), expected, atol=0.4
+    )
+
+
+@pytest.mark.thorough
+def test_summaries_and_selections_under_jit():
+    rng = np.random.default_rng(16)
+    data = normal_data(rng, effects(rng, "sparse", 200))
+    fit = eb.fit(data, F.PointNormal(loc=0)).detached()
+
+    def answers(fit, data, above):
+        return fit.summary(data, above=above), fit.select(data, above=above)
+
+    found, expected = jax.jit(answers)(fit, data, 1.0), answers(fit, data, 1.0)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), found, expected)
+
+
+def test_repeated_counts_get_the_answers_of_single_ones():
+    rng = np.random.default_rng(17)
+    data = eb.PoissonData(rng.poisson(rng.gamma(2, 2, 3000)), rng.choice([0, 1, 1.5], 3000) + 0.5)
+    fit = eb.fit(data)
+    whole, few = fit.summary(data, above=3), fit.summary(next(data.batches(50)), above=3)
+    np.testing.assert_allclose([column[:50] for column in whole.values()], list(few.values()))

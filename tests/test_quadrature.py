@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import quadrature_oracle as oracle
 from numpy.testing import assert_allclose
-from scipy import stats
+from scipy import integrate, stats
 
+import ebjax as eb
 from ebjax.data.custom import CustomData
 from ebjax.data.normal import NormalData
 from ebjax.data.peak import likelihood_peak
@@ -231,3 +232,16 @@ def test_student_pairs(name, kind):
     )
     differences = near @ [1, -8, 0, 8, -1] / 0.12, near @ [-1, 16, -30, 16, -1] / 12e-4
     assert_allclose(found, differences, rtol=1e-6, atol=1e-7)
+
+
+@pytest.mark.parametrize(("x", "df"), [(1.0, 4.0), (30.0, 3.0), (9.0, 200.0), (0.0, 0.7)])
+def test_far_tails_of_a_student_posterior_keep_their_digits(x, df):
+    post = eb.posterior(eb.dist.Normal(0, 1), eb.StudentData([x], 0.5, df))
+    grid, step = np.linspace(-40, 40, 1_600_001, retstep=True)
+    logs = stats.norm.logpdf(grid) + stats.t.logpdf(x, df, grid, 0.5)
+    density = np.exp(logs - logs.max())
+    for t in -20, -3, 0, 2, 12, 30:
+        at = round((t + 40) / step)
+        tails = [integrate.simpson(part) for part in (density[: at + 1], density[at:])]
+        found = np.ravel([post.cdf(t), post.sf(t)])
+        np.testing.assert_allclose(found, np.divide(tails, sum(tails)), rtol=1e-8)

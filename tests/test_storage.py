@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import stored_fits
 from scipy import stats
 
 import ebjax as eb
@@ -60,6 +61,38 @@ def test_the_file_of_version_1_scores_new_units():
     np.testing.assert_allclose(eb.marginal_log_prob(fit.prior, data), marginal, rtol=1e-6)
 
 
+FORMAT_1 = stored_fits.cases()
+
+
+@pytest.mark.parametrize(
+    "name", [name if name == "npmle" else pytest.param(name, marks=thorough) for name in FORMAT_1]
+)
+def test_every_kind_of_fit_in_format_1_keeps_its_posteriors_and_has_intervals(name, path):
+    folder, (_, data, theta) = STORED.parent / "format1", FORMAT_1[name]
+    options = {"make_prior": stored_fits.make_prior} if name == "custom_covariates" else {}
+    fit = load(folder / f"{name}.json", **options)
+    post, expected = fit.posterior(data), json.loads((folder / "posteriors.json").read_text())[name]
+    rtol = 1e-5 if name.endswith("float32") else 1e-10
+    np.testing.assert_allclose(post.mean()[:5], expected["mean"], rtol, 1e-12)
+    np.testing.assert_allclose(post.sd()[:5], expected["sd"], rtol, 1e-12)
+    lower, upper = fit.interval(data)
+    assert np.mean((lower <= theta) & (theta <= upper)) > 0.85 and np.isfinite(upper - lower).all()
+    if theta.ndim == 1:
+        with pytest.raises(ValueError, match=r"format 1.*fit again"):
+            fit.select(data, above=0.5)
+    save(path, fit)
+    assert json.loads(path.read_text())["version"] == 2
+    assert_identical(load(path, **options).interval(data), (lower, upper))
+
+
+def test_a_file_does_not_grow_with_the_data(path):
+    sizes = []
+    for size in 100, 100_000:
+        save(path, eb.fit(eb.NormalData(RNG.standard_t(3, size)), families.NPMLE(50)))
+        sizes.append(path.stat().st_size)
+    assert max(sizes) < 8000
+
+
 PRIORS = [
     dist.PointMass([-0.0, 5e-324, 1.7976931348623157e308]),
     dist.Discrete([0.1, 1 / 3], [[0.3, 0.7], [1, 0]]),
@@ -90,7 +123,8 @@ def test_distributions_round_trip_as_strict_json(prior, path):
 def test_every_public_class_and_field_is_covered():
     public = {getattr(dist, name) for name in dist.__all__}
     abstract = {dist.Distribution, dist.Conditional, dist.Coefficients}
-    assert public - abstract <= {type(prior) for prior in PRIORS}
+    fitted = {dist.Trended, dist.Predictive, dist.NormalMixture}
+    assert public - abstract - fitted <= {type(prior) for prior in PRIORS}
     assert set(vars(load(STORED))) == set(eb.Fit._fields)
     linear = {
         kind for kind in map(families.__dict__.get, families.__all__) if hasattr(kind, "_links")
@@ -113,6 +147,11 @@ def _fits():
     single = eb.NormalData(jnp.asarray(X), jnp.asarray(SE), covariates=jnp.asarray(Z))
     vectors = eb.MultivariateNormalData(np.stack([X, 3 * Z], axis=1), cov=np.eye(2))
     return {
+        "Adaptive": (None, eb.NormalData(X)),
+        "trend": (None, NORMAL),
+        "adaptive counts": (None, counts),
+        "adaptive shares": (None, shares),
+        "adaptive variances": (None, variances),
         "vector NPMLE": (families.NPMLE(), vectors),
         "vector Normal": (families.Normal(), vectors),
         "NPMLE": (families.NPMLE(), NORMAL),
@@ -142,18 +181,25 @@ FITS = _fits()
 
 
 @pytest.mark.parametrize(
-    "name", [name if name == "NPMLE" else pytest.param(name, marks=thorough) for name in FITS]
+    "name",
+    [name if name in ("NPMLE", "trend") else pytest.param(name, marks=thorough) for name in FITS],
 )
 def test_fits_round_trip(name, path):
     family, data = FITS[name]
     fit = eb.fit(data, family)
     save(path, fit)
     loaded = load(path)
-    assert_identical(loaded, fit)
+    assert_identical(loaded, fit.detached())
     assert repr(loaded) == repr(fit)
     assert_same_posteriors(loaded.prior, fit.prior, data)
-    if name in ("REML", "collapsed Beta"):
-        assert_identical(loaded.interval(data), fit.interval(data))
+    assert str(loaded) == str(fit)
+    if name in ("Adaptive", "trend", "REML", "collapsed Beta", "vector NPMLE", "PointNormal"):
+        assert_identical(loaded.summary(data), fit.summary(data))
+    if name == "REML":
+        assert_identical(loaded.standard_errors(), fit.standard_errors())
+    for prior in fit.predictive, fit.prior:
+        save(path, prior)
+        assert_identical(load(path), prior)
 
 
 class Layer(NamedTuple):
@@ -259,7 +305,7 @@ def test_damaged_foreign_and_newer_files(path):
     cases += [
         (text.replace(b"627.6", b"627.7"), "checksum"),
         (text.replace(b"400.0", b"NaN"), "checksum"),
-        (text.replace(b'"version": 1', b'"version": 2'), "newer"),
+        (text.replace(b'"version": 1', b'"version": 3'), "newer"),
         (text.replace(b'"version": 1', b'"version": "1"'), "damaged"),
     ]
     others = [b"[1]", b'{"a": 1}', b"\x80\x04\x95\xff", b"[" * 100_000]
@@ -271,11 +317,11 @@ def test_damaged_foreign_and_newer_files(path):
     assert_identical(load(path), load(STORED))
 
 
-def write_signed(path, content):
+def write_signed(path, content, version=1):
     text = json.dumps(content, sort_keys=True, separators=(",", ":"))
     checksum = hashlib.sha256(text.encode()).hexdigest()
     path.write_text(
-        json.dumps({"format": "ebjax", "version": 1, "sha256": checksum, "content": content})
+        json.dumps({"format": "ebjax", "version": version, "sha256": checksum, "content": content})
     )
 
 
@@ -299,8 +345,11 @@ def test_invalid_content_with_a_right_checksum(old, new, message, path):
         load(path)
 
 
-def test_any_misplaced_value_gives_a_value_error_or_a_fit(path):
-    content = json.loads(STORED.read_bytes())["content"]
+@pytest.mark.parametrize("version", [1, pytest.param(2, marks=thorough)])
+def test_any_misplaced_value_gives_a_value_error_or_a_fit(version, path):
+    if version == 2:
+        save(path, eb.fit(NORMAL, families.Normal(LINEAR)))
+    content = json.loads((path if version == 2 else STORED).read_bytes())["content"]
 
     def places(node):
         for key in list(node) if isinstance(node, dict) else range(len(node)):
@@ -310,7 +359,7 @@ def test_any_misplaced_value_gives_a_value_error_or_a_fit(path):
 
     for index, (node, key) in enumerate(places(content)):
         original, node[key] = node[key], [None, 7, "a", [], {}, -1.5, [[0]]][index % 7]
-        write_signed(path, content)
+        write_signed(path, content, version)
         node[key] = original
         try:
             assert isinstance(load(path), eb.Fit)

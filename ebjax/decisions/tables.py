@@ -12,7 +12,8 @@ from ..data.base import Data, ScaledData
 from ..data.peak import likelihood_peak
 from ..dist import Distribution
 from ..dist.base import moments
-from ..dist.blend import Blend, Group, groups_of
+from ..dist.blend import Blend, groups_of
+from ..dist.law import Law
 from ..posterior.bayes import FromUnit
 from ..posterior.passes import SEARCH_WIDTH, summarise
 from ..posterior.running import list_rates, list_weights, running_means
@@ -23,6 +24,9 @@ from ..posterior.update import Unit
 MARGIN = 0.5
 # By 1.6 times the margin a component is no longer null. A step would make the rates jump.
 _FADED = 1.6
+# A bias that varies with precision looks like a trend. So a null component stays null when the
+# trend moves it by up to this many margins.
+_MOVED = 2.0
 
 
 class Question(NamedTuple):
@@ -43,34 +47,45 @@ def _reach(model: Data, row: Tree, t: Array, margin: Array) -> Array:
     return jnp.abs(model._from_scale(ends) - t).mean()
 
 
-def _chances(unit: Unit, thresholds: list[Array], reaches: list[Array]) -> Tree:
-    """The mass of the null components, and the others' P(θ <= t), P(θ > t) and P(θ = t)."""
+def _nullness(component: Any, t: Array, reach: Array) -> Array:
+    """1 if its root mean square distance from `t` is within `reach`, and fading to 0."""
+    mean, variance = component._moments()
+    distance = root((mean - t) ** 2 + variance) / jnp.where(reach > 0, reach, 1.0)
+    return jnp.where(reach > 0, jnp.clip((_FADED - distance) / (_FADED - 1), 0.0, 1.0), 0.0)
 
-    def one(posterior: Any, prior: Any) -> Tree:
-        null: Array = 0.0
+
+def _chances(unit: Unit, laws: list[Law], thresholds: list[Array], reaches: list[Array]) -> Tree:
+    """The mass of the null components, and the others' P(θ <= t), P(θ > t) and P(θ = t).
+
+    `laws` are the unit's prior, and that of a unit of typical precision.
+    """
+
+    def one(posterior: Any, own: Any = None, typical: Any = None) -> Tree:
+        null = jnp.zeros(())
         for t, reach in zip(thresholds, reaches, strict=False):
-            mean, variance = prior._moments()
-            distance = root((mean - t) ** 2 + variance) / jnp.where(reach > 0, reach, 1.0)
-            share = jnp.clip((_FADED - distance) / (_FADED - 1), 0.0, 1.0)
-            null = jnp.maximum(null, jnp.where(reach > 0, share, 0.0))
+            moved = jnp.minimum(_nullness(typical, t, reach), _nullness(own, t, _MOVED * reach))
+            null = jnp.maximum(null, jnp.maximum(_nullness(own, t, reach), moved))
         sides = [(*posterior._tails(t), posterior._mass_at(t)) for t in thresholds]
-        return null * jnp.ones(()), jax.tree.map(lambda side: (1 - null) * side, sides)
+        return null, jax.tree.map(lambda side: (1 - null) * side, sides)
 
     if not reaches:
-        return one(unit.posterior, None)
-    pairs = zip(groups_of(unit.posterior), unit.origins, strict=True)
-    both = tuple(Group(new.weights, (new.components, old)) for new, old in pairs)  # type: ignore[arg-type]
-    return Blend._unchecked(both)._average(lambda pair: one(*pair))
+        return one(unit.posterior)
+    groups: Any = tuple(
+        new._replace(components=(new.components, *(groups_of(law)[i].components for law in laws)))
+        for new, i in zip(groups_of(unit.posterior), unit.origins, strict=True)
+    )
+    return Blend._unchecked(groups)._average(lambda components: one(*components))
 
 
 def _row(
-    unit: Unit, model: Data, row: Tree, informative: Array, level: Any, asked: Question
+    unit: Unit, prior: Any, model: Data, row: Tree, informative: Array, level: Any, asked: Question
 ) -> Tree:
     def chances(*given: Array | None) -> Tree:
         thresholds = [t for t in given if t is not None]
         near = [] if asked.margin is None else thresholds
         reaches = [jnp.where(informative, _reach(model, row, t, asked.margin), 0.0) for t in near]
-        null, sides = _chances(unit, thresholds, reaches)
+        laws = [p._law_for(model, row, informative) for p in (prior, prior._without_se_trend())]
+        null, sides = _chances(unit, laws, thresholds, reaches)
         low, high, at = map(jnp.stack, zip(*sides, strict=True))
         return null, low, high + at, at
 

@@ -67,6 +67,9 @@ class Trended(Distribution):
     def _with_covariates(self, covariates: Array) -> "Trended":
         return self._replace(covariates=covariates)
 
+    def _without_se_trend(self) -> "Trended":
+        return self._replace(se=jnp.exp(self.trend.centre[0]))
+
     def _with_core(self, change: Callable[[Any], Any]) -> Distribution:
         return self._replace(base=change(self.base))
 

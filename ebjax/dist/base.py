@@ -75,6 +75,10 @@ class Distribution(Record):
         """The law of a unit with this row of data, whose precision may matter."""
         return self._law()
 
+    def _without_se_trend(self) -> "Distribution":
+        """As for a unit of typical precision, with the same components."""
+        return self
+
     def _checks(self) -> Iterator[Check]:
         """Faults in the parameters. Runs on NumPy and JAX arrays."""
         raise NotImplementedError

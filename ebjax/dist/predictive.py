@@ -97,6 +97,9 @@ class Predictive(Distribution):
         leverage = 1 + (offsets @ precision * offsets).sum(axis=-1)
         return self._replace(prior=prior, adaptive=adaptive, leverage=leverage)
 
+    def _without_se_trend(self) -> "Predictive":
+        return self._replace(adaptive=self.adaptive and self.adaptive._without_se_trend())
+
     def _with_core(self, change: Callable[[Any], Any]) -> Distribution:
         return self
 

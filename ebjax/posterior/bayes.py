@@ -166,7 +166,7 @@ class FromMarginal:
 
 @dataclass(frozen=True)
 class FromUnit:
-    """`rule(unit, model, row, informative, own argument, shared argument)`."""
+    """`rule(unit, prior, model, row, informative, own argument, shared argument)`."""
 
     rule: Callable[..., Tree]
 
@@ -205,7 +205,7 @@ class _Kernel:
                 value = self.summary.rule(partial(log_marginal, law, model), model, *row)
                 value = jnp.where(informative, value, law._moments()[0])
             elif isinstance(self.summary, FromUnit):
-                value = self.summary.rule(unit, model, row, informative, own, argument)
+                value = self.summary.rule(unit, prior, model, row, informative, own, argument)
             else:
                 value = (
                     self.summary(unit.posterior, own, argument)

@@ -25,7 +25,7 @@ class Unit(NamedTuple):
     log_marginal: Array
     far: Array  # whether the unit is about 10 standard errors or more from the prior's mass
     impossible: Array
-    origins: tuple[Component, ...] = ()  # the prior's components behind each posterior group
+    origins: tuple[int, ...] = ()  # the prior's group behind each of the posterior's
 
 
 def has_closed_form(model: Data, kind: type) -> bool:
@@ -105,8 +105,8 @@ def update(
         given = [Group(jnp.ones(()), component)]
     parts, origins = zip(
         *(
-            (part, old.components)
-            for new, old in zip(given, groups, strict=True)
+            (part, index)
+            for index, (new, old) in enumerate(zip(given, groups, strict=True))
             for part in _unless_uninformative(new, old, informative)
         ),
         strict=True,
