@@ -36,6 +36,8 @@ def answers(options):
     scalars = eb.NormalData, simulate("normal", "sparse", CHECKED_UNITS, options.seed)
     counts = eb.PoissonData, simulate("poisson", None, CHECKED_UNITS, options.seed)
     for family, (model, columns) in [
+        (F.Adaptive(), scalars),
+        (F.Adaptive(), counts),
         (F.NPMLE(), scalars),
         (F.ScaleMixture(loc=0), scalars),
         (F.PointNormal(loc=0), scalars),

@@ -60,7 +60,7 @@ def _reliance(fit: Any) -> str:
     if fit._lacks_data:
         return "intervals only, since the family was not checked on its data"
     predictive = fit.predictive
-    predictive = predictive.rule.template if isinstance(predictive, Conditional) else predictive
+    predictive = getattr(getattr(predictive, "rule", None), "template", predictive)
     share = float(getattr(predictive, "share", 0.0))
     if share < 0.005:
         return "from this family, with its uncertainty"

@@ -47,7 +47,7 @@ with warnings.catch_warnings():
     )
 
 scores = {}
-for name, fit in {"NPMLE": eb.fit(training), "network": network}.items():
+for name, fit in {"NPMLE": eb.fit(training, eb.families.NPMLE()), "network": network}.items():
     log_likelihood = eb.marginal_log_prob(fit.prior, held_out).mean()
     error = np.mean((fit.posterior(held_out).mean() - theta) ** 2)
     scores[name] = log_likelihood, error

@@ -12,7 +12,7 @@ def report(title, raw, shrunk, truth, fit):
     before, after = (np.sqrt(np.mean((estimate - truth) ** 2)) for estimate in (raw, shrunk))
     print(title)
     print(f"  root mean squared error: {before:.4f} before shrinkage, {after:.4f} after")
-    print(f"  converged: {fit.converged}, within {fit.gap:.1e} of the grid's best log-likelihood")
+    print(f"{fit}\n")
 
 
 # Each batter's 1990 season predicts his 1991 average. The records come with R's plyr package.

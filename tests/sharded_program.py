@@ -100,7 +100,7 @@ def gradients(family, transform):
 
 staging.to_host = small_only
 if TASK == "fits":
-    fits(F.NPMLE(), F.Normal())
+    fits(F.NPMLE(), F.Normal(), F.Adaptive())
 elif TASK == "gradient":
     gradients(F.Normal(), lambda f: f)
 elif TASK == "traced":
@@ -115,7 +115,7 @@ elif TASK == "families":
         F.ScaleMixture(loc=0, null_weight=10), F.SmoothNPMLE(), F.LogSpline(), F.PointNormal(loc=0)
     )
     fit, data, expected, plain = fits(
-        F.LocationScale(F.NPMLE()), F.Normal(eb.Linear()), covariates=z
+        F.Adaptive(), F.LocationScale(F.NPMLE()), F.Normal(eb.Linear()), covariates=z
     )
     assert_shards(fit.interval(data)[0], expected.interval(plain)[0], atol=1e-4)
 assert_nothing_gathered()

@@ -210,10 +210,15 @@ def test_order_weights_scale_and_sign_do_not_matter(size):
 
 def test_outliers_and_huge_errors_leave_the_rest_alone():
     data = draw("normal", np.random.default_rng(12), 300)[0]
-    for x, se in (1e9, 1.0), (3e7, 1e8):
+    for x, se in (1e9, 1.0), (-1e100, 1.0), (3e7, 1e8):
         found = means(eb.NormalData(np.r_[data.x, x], np.r_[data.se, se]))
         assert np.std(found[:-1] - means(data)) < 0.04
         assert found[-1] == pytest.approx(x) if se == 1 else abs(found[-1]) < 1
+
+
+def test_variances_over_fifty_orders_of_magnitude_keep_their_own():
+    data = eb.VarianceData(np.exp([-40.0, -20, 0, 20, 80]), 40)
+    assert_allclose(means(data), data.s2, rtol=0.25)
 
 
 def test_bad_requests():
@@ -226,6 +231,7 @@ def test_bad_requests():
             "one θ a unit",
         ),
         (lambda: eb.fit(eb.NormalData(data.x, covariates=np.ones((3, 300)))), "limit of 256"),
+        (lambda: eb.fit(eb.NormalData([0, 1, 1e300])), "beyond 1e±140"),
         (lambda: F.LocationScale(F.Adaptive()), "base must be"),
     ]:
         with pytest.raises(ValueError, match=message):

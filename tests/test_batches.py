@@ -42,6 +42,7 @@ def assert_same(fit, expected, source, data):
 @pytest.mark.parametrize(
     "family",
     [
+        F.Adaptive(),
         F.NPMLE(),
         F.Normal(eb.Linear()),
         thorough(F.PointNormal(loc=0)),
@@ -142,6 +143,6 @@ def test_bad_rows_on_disk_and_in_streamed_posteriors(tmp_path):
         eb.NormalData(np.load(path, mmap_mode="r"))
     source = [eb.PoissonData([0, 0, 0]), eb.PoissonData([0, 4])]
     with pytest.raises(ValueError, match="row 4 is impossible"):
-        [post.mean() for post in eb.fit(source[0]).posterior(source)]
+        [post.mean() for post in eb.fit(source[0], F.NPMLE()).posterior(source)]
     with pytest.raises(ValueError, match="cannot be traced"):
         jax.grad(lambda s: eb.fit([eb.NormalData(X)], F.Normal(scale=s)).log_likelihood)(1.0)

@@ -105,7 +105,7 @@ def test_an_uninformative_unit_gets_the_prior(make, first, second):
     data = make([first, 1, 2, 9], [second, 9, 9, 9])
     fit = eb.fit(data)
     assert_allclose(fit.log_likelihood, eb.fit(make([1, 2, 9], 9)).log_likelihood)
-    assert_allclose(fit.posterior(data).mean()[0], fit.prior.weights @ fit.prior.atoms)
+    assert_allclose(fit.posterior(data).mean()[0], fit.prior.mean())
 
 
 def test_missing_weights_and_covariates_are_omitted():

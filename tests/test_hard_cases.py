@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("x64")
 
 
 def assert_last_row_is_ignored(data):
-    fit, plain = eb.fit(data), eb.fit(eb.NormalData(X))
+    fit, plain = eb.fit(data, NPMLE()), eb.fit(eb.NormalData(X), eb.families.NPMLE())
     assert_allclose(fit.prior.atoms, plain.prior.atoms)
     assert_allclose(fit.log_likelihood, plain.log_likelihood, rtol=1e-12)
     return fit, plain.posterior(eb.NormalData(X)).mean()
@@ -32,15 +32,15 @@ def test_outlier_on_a_given_grid():
 @pytest.mark.parametrize("outlier", [1e6, -1e6, 1e30, -1e300])
 def test_outlier_leaves_the_default_grid_to_the_others(outlier):
     data, plain = eb.NormalData(np.r_[X, outlier]), eb.NormalData(X)
-    mean = eb.fit(data).posterior(data).mean()
-    assert_allclose(mean[:5], eb.fit(plain).posterior(plain).mean(), atol=0.02)
+    mean = eb.fit(data, NPMLE()).posterior(data).mean()
+    assert_allclose(mean[:5], eb.fit(plain, NPMLE()).posterior(plain).mean(), atol=0.02)
     assert_allclose(mean[5], outlier, rtol=1e-6)
 
 
 @pytest.mark.parametrize("n", [1, 5])
 def test_all_equal(n):
     data = eb.NormalData(np.full(n, 3.0))
-    fit = eb.fit(data)
+    fit = eb.fit(data, NPMLE())
     assert_allclose(fit.log_likelihood, -0.9189385332 * n)
     assert_allclose(fit.posterior(data).mean(), 3)
     assert_allclose(fit.posterior(data).sd(), 0, atol=1e-12)
@@ -49,8 +49,8 @@ def test_all_equal(n):
 def test_no_units():
     empty = eb.NormalData(np.empty(0))
     with pytest.raises(ValueError, match="no observations"):
-        eb.fit(empty)
-    fit = eb.fit(eb.NormalData(X))
+        eb.fit(empty, NPMLE())
+    fit = eb.fit(eb.NormalData(X), NPMLE())
     post = fit.posterior(empty)
     for result in post.mean(), post.sd(), post.lfsr(), *post.interval(0.9):
         assert result.shape == (0,)
@@ -82,7 +82,7 @@ def test_missing_row(x):
 
 @pytest.mark.parametrize(("last", "se"), [(np.nan, 1), (7, np.inf), (7, np.nan)])
 def test_gradients_stay_finite_beside_an_ignored_row(last, se):
-    prior = eb.fit(eb.NormalData(X)).prior
+    prior = eb.fit(eb.NormalData(X), NPMLE()).prior
 
     def loss(x, se, prior):
         data = eb.NormalData(x, se, missing="omit")
@@ -99,19 +99,19 @@ def test_bad_counts():
         eb.BinomialData(np.array([3, 11]), trials=10)
     with pytest.raises(ValueError, match="counts: row 1 is not a whole number"):
         eb.PoissonData(np.array([1.0, 2.5]))
-    assert eb.fit(eb.PoissonData(np.array([1.0, 2.0]))).converged
+    assert eb.fit(eb.PoissonData(np.array([1.0, 2.0])), NPMLE()).converged
 
 
 @pytest.mark.parametrize("data", [eb.PoissonData(np.zeros(5)), eb.BinomialData(np.zeros(5), 10)])
 def test_all_zero_counts(data):
-    fit = eb.fit(data)
+    fit = eb.fit(data, NPMLE())
     assert abs(fit.log_likelihood) < 1e-12
     assert_array_equal(fit.posterior(data).mean(), 0)
 
 
 def test_counts_past_int32():
     data = eb.PoissonData(np.array([1, 2, 3]) * 10**9)
-    assert_allclose(eb.fit(data).posterior(data).mean(), data.counts, rtol=1e-6)
+    assert_allclose(eb.fit(data, NPMLE()).posterior(data).mean(), data.counts, rtol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -123,8 +123,8 @@ def test_counts_past_int32():
 )
 def test_rows_that_cannot_be_fitted(make, message):
     with pytest.raises(ValueError, match=f"{message}.*weight 0 leaves the row out"):
-        eb.fit(make())
-    fit = eb.fit(make(weights=[0, 1, 1, 1, 1]))
+        eb.fit(make(), NPMLE())
+    fit = eb.fit(make(weights=[0, 1, 1, 1, 1]), NPMLE())
     assert fit.converged
 
 
@@ -149,11 +149,11 @@ def test_zero_unit_weights():
         mean = fit.posterior(data).mean()
     assert_allclose(mean, np.r_[expected, fit.prior.atoms[fit.prior.weights > 0].max()])
     with pytest.raises(ValueError, match="no positive weight"):
-        eb.fit(eb.NormalData(data.x, weights=np.zeros(6)))
+        eb.fit(eb.NormalData(data.x, weights=np.zeros(6)), NPMLE())
 
 
 def test_gradients_stay_finite_beside_a_huge_weightless_row(x64):
-    prior, weights = eb.fit(eb.NormalData(X)).prior, np.r_[np.ones(5), 0]
+    prior, weights = eb.fit(eb.NormalData(X), NPMLE()).prior, np.r_[np.ones(5), 0]
 
     def loss(x):
         return eb.posterior(prior, eb.NormalData(x, weights=weights)).mean()[:5].sum()
@@ -173,10 +173,10 @@ def test_far_new_unit():
 
 def test_small_integers_and_booleans():
     small = eb.NormalData(np.array([0, 100, 200], np.uint8), se=np.uint8(20))
-    mean = eb.fit(small).posterior(small).mean()
+    mean = eb.fit(small, NPMLE()).posterior(small).mean()
     assert mean.dtype == np.float64
     assert_allclose(mean, [0, 100, 200], atol=1)
-    flags = eb.fit(eb.BinomialData(np.array([True, False, True]), trials=1))
+    flags = eb.fit(eb.BinomialData(np.array([True, False, True]), trials=1), NPMLE())
     assert_allclose(flags.log_likelihood, np.log(4 / 27))
     for se in True, np.ones(5, bool), pl.Series([True] * 4 + [None]):
         with pytest.raises(ValueError, match="se must be numeric, not boolean"):

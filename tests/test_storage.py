@@ -88,7 +88,7 @@ def test_every_kind_of_fit_in_format_1_keeps_its_posteriors_and_has_intervals(na
 def test_a_file_does_not_grow_with_the_data(path):
     sizes = []
     for size in 100, 100_000:
-        save(path, eb.fit(eb.NormalData(RNG.standard_t(3, size)), families.NPMLE(50)))
+        save(path, eb.fit(eb.NormalData(RNG.standard_t(3, size)), families.Normal()))
         sizes.append(path.stat().st_size)
     assert max(sizes) < 8000
 

@@ -98,7 +98,7 @@ def _march(*parameters: Array, moments: bool) -> tuple[Array, Array]:
             gap, t = parameters[4:]
             # Measured from the nearer of 0 and the gap, the mean keeps its digits.
             offset = jnp.where(kept < 0.5, t - gap * kept, t - gap + gap * share)
-            factors += normal_tails(offset * jax.lax.rsqrt(parameters[1] * share))
+            factors = [1.0, *normal_tails(offset * jax.lax.rsqrt(parameters[1] * share))]
         sums = jnp.stack([(density * factor) @ jnp.ones(_CHUNK) for factor in factors])
         sums += state.sums * exp(state.shift - shift)
 

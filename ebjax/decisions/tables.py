@@ -36,7 +36,7 @@ class Question(NamedTuple):
     above: Array | None = None
     below: Array | None = None
     margin: Array | None = None
-    spiked: Array | None = None  # whether θ ≠ t can be claimed without a sign
+    spiked: Array = None  # whether θ ≠ t can be claimed without a sign
 
 
 def _reach(model: Data, row: Tree, t: Array, margin: Array) -> Array:
@@ -70,11 +70,11 @@ def _chances(unit: Unit, laws: list[Law], thresholds: list[Array], reaches: list
 
     if not reaches:
         return one(unit.posterior)
-    groups: Any = tuple(
-        new._replace(components=(new.components, *(groups_of(law)[i].components for law in laws)))
-        for new, i in zip(groups_of(unit.posterior), unit.origins, strict=True)
-    )
-    return Blend._unchecked(groups)._average(lambda components: one(*components))
+    groups = []
+    for new, index in zip(groups_of(unit.posterior), unit.origins, strict=True):
+        together: Any = new.components, *(groups_of(law)[index].components for law in laws)
+        groups.append(new._replace(components=together))
+    return Blend._unchecked(tuple(groups))._average(lambda together: one(*together))
 
 
 def _row(

@@ -55,8 +55,10 @@ class Blend(Law):
     def _moments(self) -> tuple[Array, Array]:
         parts: list[Any] = [(group, *group.each(lambda c: c._moments())) for group in self.groups]
         # Measured from one component's mean, equal means give exactly no variance between them.
-        first = jnp.ravel(parts[0][1])[0]
-        origin = jnp.where(jnp.isfinite(first), first, 0.0)
+        # One that is far from the whole's would cancel its digits.
+        first, rough = jnp.ravel(parts[0][1])[0], sum(group.total(mean) for group, mean, _ in parts)
+        origin = jax.lax.stop_gradient(jnp.where(abs(first - rough) <= abs(rough), first, rough))
+        origin = jnp.where(jnp.isfinite(origin), origin, 0.0)
         shift = sum(group.total(mean - origin) for group, mean, _ in parts)
         variance = sum(
             group.total(own + (mean - origin - shift) ** 2) for group, mean, own in parts

@@ -1,6 +1,7 @@
 """A fitted prior, widened for having been estimated. docs/adaptive.md gives the method."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import jax
@@ -126,78 +127,72 @@ class Predictive(Distribution):
         return laws[0] if len(laws) == 1 else blend([1 - self.share, self.share], laws)
 
     def _widened(self, law: Any, conjugate: Conjugate) -> Law:
-        known = self.evidence
-        if isinstance(law, Discrete):
-            law = Blend._unchecked(
-                (Group(law.weights / law.weights.sum(), Atom._unchecked(law.atoms)),)
-            )
-        groups = [Group(g.weights, _with_moments(g.components)) for g in groups_of(law)]
-        mean, variance = Blend._unchecked(tuple(groups))._moments()
+        known, discrete = self.evidence, isinstance(law, Discrete)
+        groups = groups_of(law)
+        if discrete:
+            groups = (Group(law.weights / law.weights.sum(), Atom._unchecked(law.atoms)),)
+        finite_groups = tuple(Group(g.weights, _with_moments(g.components)) for g in groups)
+        mean, variance = Blend._unchecked(finite_groups)._moments()
         # Without a noise, the prior's own spread stands in.
-        guess = (
-            jnp.hypot(root(variance), 0.1 * mean + 1e-100)
-            * conjugate.stretch(mean)
-            / conjugate.slope(mean)
-        )
-        noise = jnp.where(known.noise > 0, known.noise, guess)
+        guess = jnp.hypot(root(variance), 0.1 * mean + 1e-100) / conjugate.slope(mean)
+        noise = jnp.where(known.noise > 0, known.noise, guess / conjugate.stretch(mean))
 
         def on_link(mean: Array, variance: Array) -> tuple[Array, Array, Array]:
             mean = conjugate.inside(mean, noise / jnp.sqrt(known.units))
-            return (
-                conjugate.link(mean),
-                root(variance) / conjugate.slope(mean),
-                noise * conjugate.stretch(mean),
-            )
+            sd = root(variance) / conjugate.slope(mean)
+            return conjugate.link(mean), sd, noise * conjugate.stretch(mean)
 
-        def widen(component: Any, weight: Array, size: int) -> Tree:
+        def widen(component: Any, weight: Array, *, alone: bool) -> Tree:
             centre, sd, error = on_link(*component._moments())
             units = known.units * weight + 1e-100
-            # This share is as uncertain as a fit to few units without noise, and the rest is kept.
-            share = _FEW_UNITS * self.leverage * (sd**2 + error**2) ** 2 / (units * sd**4 + 1e-300)
-            share = jnp.where((sd == 0) & (known.spiked > 0), _SPIKE_SHARE, jnp.minimum(share, 1.0))
-            share, units = share * jnp.maximum(known.located, known.scaled), units * share
-            sds, masses = sd[None], jnp.ones(1)
-            if size > 1:
-                free = jnp.maximum(units - known.located - known.slopes, 0.5)
-                total = (sd**2 + error**2) * jnp.maximum(units / free, 1.0)
-                sds, masses = spread_nodes(
-                    root(jnp.maximum(total - error**2, 0.0)), error, free, size
-                )
-                ratio = total / (sds**2 + error**2)
-                masses = jax.nn.softmax(jnp.log(masses) + free * (jnp.log(ratio) - ratio) / 2)
-                sds = jnp.where(known.scaled > 0, sds, sd)
-                sds = jnp.sqrt(
-                    sds**2
-                    + known.located * self.leverage * (sds**2 + error**2) / jnp.maximum(units, 1.0)
-                )
+            if discrete:  # An NPMLE's atoms lie about two errors apart, and stand for that stretch.
+                sd, share = error / 3**0.5, jnp.ones(())
             else:
-                sds = with_doubt(sds, error, units / self.leverage, known.located)
-            return weight * (1 - share), weight * share * masses, jnp.full(size, centre), sds
+                share = self._uncertain_share(sd, error, units)
+            if alone:
+                sds, masses = self._spreads(sd, error, units * share)
+            else:
+                sds = with_doubt(sd[None], error, units * share / self.leverage, known.located)
+                masses = jnp.ones(1)
+            share = share * jnp.maximum(known.located, known.scaled)
+            return weight * (1 - share), weight * share * masses, jnp.full(len(sds), centre), sds
 
         kept, new = [], []
-        for group, original in zip(groups, groups_of(law), strict=True):
-            size = 1 if group.weights.ndim else _SPREADS
-            rest, *parts = group.each(lambda c, w, size=size: widen(c, w, size), group.weights)
+        for group, original in zip(finite_groups, groups, strict=True):
+            rest, *parts = group.each(partial(widen, alone=not group.weights.ndim), group.weights)
             kept.append(Group(rest, original.components))
             new.append([part.ravel() for part in parts])
-        centre, sd, error = on_link(mean, variance)
-        sds = (
-            TAIL_SDS
-            * jnp.hypot(sd, error)
-            * jnp.sqrt(1 + known.located * self.leverage / known.units)
+        (centre, sd, error), tail = (
+            on_link(mean, variance),
+            TAIL_UNITS / jnp.maximum(known.units, 1.0),
         )
-        new.append(
-            [
-                TAIL_SHARES * TAIL_UNITS / jnp.maximum(known.units, 1.0),
-                tail_centres(conjugate, centre, sds),
-                sds,
-            ]
-        )
+        doubt = jnp.sqrt(1 + known.located * self.leverage / known.units)
+        sds = TAIL_SDS * jnp.hypot(sd, error) * doubt
+        new.append([tail * TAIL_SHARES, tail_centres(conjugate, centre, sds), sds])
         weights, centres, sds = map(jnp.concatenate, zip(*new, strict=True))
-        total = 1 + TAIL_UNITS / jnp.maximum(known.units, 1.0)
-        return blend(
-            [1 / total], [Blend._unchecked((*kept, Group(weights, conjugate.at(centres, sds))))]
-        )
+        whole = Blend._unchecked((*kept, Group(weights, conjugate.at(centres, sds))))
+        return blend([1 / (1 + tail)], [whole])
+
+    def _uncertain_share(self, sd: Array, error: Array, units: Array) -> Array:
+        """So much of a component is as uncertain as a fit to a few units without noise.
+
+        The rest keeps its shape. The whole then has the variance that all its units leave.
+        """
+        few, reliability = _FEW_UNITS * self.leverage, (sd / jnp.hypot(sd, error)) ** 2
+        share = few / jnp.maximum(units * reliability**2, few)
+        return jnp.where((sd == 0) & (self.evidence.spiked > 0), _SPIKE_SHARE, share)
+
+    def _spreads(self, sd: Array, error: Array, units: Array) -> tuple[Array, Array]:
+        """A new θ's sds and their probabilities, by normal theory with flat priors."""
+        known = self.evidence
+        free = jnp.maximum(units - known.located - known.slopes, 0.5)
+        total = (sd**2 + error**2) * jnp.maximum(units / free, 1.0)
+        sds, lengths = spread_nodes(root(jnp.maximum(total - error**2, 0.0)), error, free, _SPREADS)
+        ratio = total / (sds**2 + error**2)
+        masses = jax.nn.softmax(jnp.log(lengths) + free * (jnp.log(ratio) - ratio) / 2)
+        sds = jnp.where(known.scaled > 0, sds, sd)
+        doubt = known.located * self.leverage * (sds**2 + error**2) / jnp.maximum(units, 1.0)
+        return root(sds**2 + doubt), masses
 
     def _shown(self) -> dict[str, Any]:
         return {"prior": self.prior, "adaptive": self.adaptive, "share": self.share}

@@ -7,8 +7,8 @@ import numpy as np
 
 from .._numerics.precision import in_float64
 from .._numerics.pytree import Array, Tree
-from ..dist import Conditional
-from ..dist.conditional import Rule
+from ..dist import Conditional, Predictive
+from ..dist.conditional import Filling, Rule
 from ..families.custom import _CustomRule, _trainable, traced_prior
 from ..fitting import Fit
 from .values import Leaves
@@ -22,10 +22,6 @@ class StoredRule(Rule):
     params: Tree
     covariates: Array
     values: Array
-
-
-def is_stored(rule: Any) -> bool:
-    return isinstance(rule, StoredRule)
 
 
 def examples(prior: Conditional) -> tuple[Array, Array]:
@@ -48,21 +44,26 @@ class CustomPrior(NamedTuple):
     template: Tree
 
     def restored(self, stored: Any) -> Any:
-        def restored(node: Any) -> Any:
-            if isinstance(node, Leaves):
-                return node.by_path if self.template is None else self._filled(node)
-            return node._replace(rule=self._rule(node.rule, node.centre)) if awaited(node) else node
-
-        def awaited(node: Any) -> bool:
-            return isinstance(node, Leaves) or is_stored(getattr(node, "rule", None))
-
-        if not any(map(awaited, jax.tree.leaves(stored, is_leaf=awaited))):
-            return stored
-        if not isinstance(stored, Fit):
-            return jax.tree.map(restored, stored, is_leaf=awaited)
-        errors = getattr(stored._errors, "by_path", stored._errors)
-        parts = {name: self.restored(getattr(stored, name)) for name in ("prior", "_predictive")}
-        return stored._replace(**parts, parameters=restored(stored.parameters), _errors=errors)
+        if isinstance(stored, Fit):
+            parameters, errors = (
+                stored.parameters,
+                getattr(stored._errors, "by_path", stored._errors),
+            )
+            if isinstance(parameters, Leaves):
+                known = self.template is not None
+                parameters = self._filled(parameters) if known else parameters.by_path
+            priors = {
+                name: self.restored(getattr(stored, name)) for name in ("prior", "_predictive")
+            }
+            return stored._replace(**priors, parameters=parameters, _errors=errors)
+        if isinstance(stored, Predictive):
+            return stored._replace(prior=self.restored(stored.prior))
+        rule = getattr(stored, "rule", None)
+        if isinstance(rule, Filling):
+            return stored._replace(rule=Filling._unchecked(self.restored(rule.template)))
+        if isinstance(rule, StoredRule):
+            return stored._replace(rule=self._rule(rule, stored.centre))
+        return stored
 
     def _filled(self, stored: Tree) -> Tree:
         """The template with the stored leaves in place of its own."""

@@ -5,7 +5,6 @@ The strings here are the format, and stay as they are when a class or a field is
 
 from typing import Any
 
-import jax
 import numpy as np
 
 from .. import dist, families
@@ -24,7 +23,7 @@ from ..families.location_scale import _Shifting
 from ..families.regression import LinearRule
 from ..fitting import Fit
 from ..solvers.status import Status
-from .custom import StoredRule, examples, is_stored
+from .custom import StoredRule, examples
 from .values import (
     Node,
     read_array,
@@ -191,7 +190,8 @@ def _write_arrays(record: Any) -> Node:
 
 
 def _read_arrays(node: Node, kind: Any) -> Any:
-    arrays, lengths = [], {}
+    arrays: list[Any] = []
+    lengths: dict[str, int] = {}
     for name, axes in ARRAYS[kind].items():
         arrays.append(read_array(node, name, len(axes)))
         for axis, length in zip(axes, arrays[-1].shape, strict=True):
@@ -278,7 +278,8 @@ def _read_conditional(node: Node) -> Conditional:
         raise ValueError(f"covariates or used does not suit a centre of length {len(centre)}")
     rule = _read_rule(node["model"], used, len(centre))
     prior = Conditional._unchecked(rule, centre, names, used)
-    if not any(map(is_stored, jax.tree.leaves(rule, is_leaf=is_stored))):
+    inner = getattr(getattr(rule, "template", None), "prior", prior)
+    if not isinstance(getattr(inner, "rule", None), StoredRule):
         prior.given(np.asarray(centre)[None])._raise_if_invalid()
     return prior
 

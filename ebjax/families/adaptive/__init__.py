@@ -1,6 +1,5 @@
 """The default family."""
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -33,6 +32,7 @@ from .rows import MOST_DIRECT_ROWS, binned
 
 # A sample stands in where cells cannot. Each coefficient then costs 1 / 16,384 of the error.
 _SAMPLED_ROWS, _MOST_COVARIATES = 2**14, 256
+_LARGEST = 1e140  # The widest components' variances must not overflow.
 # Beyond one for each slope, what a trend must gain in log-likelihood: odds of about 7.
 # A gain under 1e-4 a unit changes no answer, and can come from the cells.
 _TREND_COST, _TREND_COST_BY_UNIT = 2.0, 1e-4
@@ -60,7 +60,8 @@ class Adaptive(Family):
         return isinstance(data, ScaledData) and data._conjugate() is not None
 
     def _estimate(self, data: Data, init: Any, tol: Array, solver: Any) -> Estimate:
-        if not self._suits(data):
+        conjugate: Any = self._suits(data) and data._conjugate()
+        if not conjugate:
             raise ValueError(
                 f"family: Adaptive needs one θ a unit on a known scale, which "
                 f"{type(data).__name__} lacks; use families.NPMLE or a named family"
@@ -75,9 +76,13 @@ class Adaptive(Family):
         used = tuple(range(0 if data.covariates is None else data.covariates.shape[1]))
         if len(used) > _MOST_COVARIATES:
             raise ValueError(f"covariates: {len(used)} are past the limit of {_MOST_COVARIATES}")
-        options: Any = {"conjugate": data._conjugate().name, "used": used, "max_steps": steps}
+        options: Any = {"conjugate": conjugate.name, "used": used, "max_steps": steps}
         *found, _ = in_float64(estimate, data, tol, like=data, **options)
-        return Estimate._make([*found, partial(self._standard_errors, data, None, None)])
+        return Estimate._make([*found, _no_standard_errors])
+
+
+def _no_standard_errors() -> Tree:
+    raise ValueError("Adaptive estimates mixture weights, which have no standard errors")
 
 
 class _Found(NamedTuple):
@@ -176,7 +181,7 @@ def _best(units: Units, trend: Trend, offsets: Array, tol: Array, max_steps: int
 
 
 def _found(
-    data: Data, rows: Rows, seen: Survey, conjugate: Conjugate, used: tuple[int, ...], *options: Any
+    data: Any, rows: Rows, seen: Survey, conjugate: Conjugate, used: tuple[int, ...], *options: Any
 ) -> _Found:
     xp, model = namespace(), data._model()
     binnable = isinstance(model, ScaledData) and not any(map(np.ndim, data.columns[2:]))
@@ -230,7 +235,13 @@ def estimate(
     """The prior, parameters, log-likelihood, report and evidence. Only `used` covariates count."""
     xp, tol, kind = namespace(), fetch(tol), CONJUGATES[conjugate]
     seen = survey(constant(data), constant(resident(data._rows())), constants=False)
-    valid = ~seen.invalid & (tol >= 0)
+    sizes = xp.stack([-seen.low, seen.high, seen.widest, 1 / seen.finest])
+    if is_eager() and sizes.max() > _LARGEST:
+        raise ValueError(
+            "data: an estimate or a standard error is beyond 1e±140, the limit of the adaptive "
+            "prior; rescale the data, or use families.NPMLE() and its posterior"
+        )
+    valid = ~seen.invalid & (tol >= 0) & (sizes.max() <= _LARGEST)
     if not is_eager():  # The NaN of a failed fit must not reach inputs shared with other fits.
         data = frozen_unless(valid, data)
     rows, units = resident(data._rows()), seen.total_weight

@@ -89,7 +89,10 @@ def components(units: Units, offset: Array, scale: Array) -> Components:
         distance = 2 * xp.sinh(xp.minimum(distance, 100.0) / 2) if bounded else distance
         top = xp.minimum(2 * xp.maximum(distance, noise), units.widest(mode))
         first = xp.minimum(noise, top) / 4
-        return xp.append(0.0, first * (top / first) ** xp.linspace(0, 1, SIZE - 1))
+        # Ratios stay near √2 until the last few, however far an outlier lies.
+        reach, steps = xp.log(top / first), np.linspace(0, 1, SIZE - 1)
+        logs = xp.minimum(reach, 9.0) * steps + xp.maximum(reach - 9.0, 0.0) * steps**16
+        return xp.append(0.0, first * xp.exp(logs))
 
     mode = _mode(units, offset, scale, median)
     null = mode if bounded else xp.zeros(())

@@ -11,6 +11,8 @@ MOST_COMPONENTS = 28
 _LOSS, _ENOUGH, _FEW = 0.05, 5.0, 200.0
 # A shift matters less than a change of width, which decides what counts as null.
 _SHIFT = 0.15
+# Components this far apart share nothing. One too light for a group of its own adds only weight.
+_UNLIKE = 100.0
 
 
 def merged(
@@ -33,7 +35,7 @@ def merged(
         return (ratio + 1 / ratio - 2 + _SHIFT * square / variances * (1 + ratio)) / 2
 
     def losses(state: tuple[Array, ...]) -> Array:
-        return counts * xp.log1p(state[1]) ** 2
+        return counts * xp.log1p(xp.minimum(state[1], _UNLIKE)) ** 2
 
     def split(state: tuple[Array, ...]) -> tuple[Array, ...]:
         groups, nearest, count = state
@@ -41,14 +43,15 @@ def merged(
         return xp.where(own < nearest, count, groups), xp.minimum(own, nearest), count + 1
 
     start = xp.zeros(len(weights), int), divergence(counts.argmax()), xp.ones((), int)
-    groups, _, count = while_loop(
+    groups, nearest, count = while_loop(
         lambda state: (losses(state).max() > _LOSS) & (state[2] < MOST_COMPONENTS), split, start
     )
     # Spare places repeat the first group, without weight.
     used = xp.arange(MOST_COMPONENTS) < count
     members = weights * (groups == (xp.arange(MOST_COMPONENTS) * used)[:, None])
     totals = members.sum(axis=1)
-    members = members / totals[:, None]
+    members = members * (nearest < _UNLIKE)
+    members = members / members.sum(axis=1, keepdims=True)
     origin = centres[members.argmax(axis=1)]
     offsets = centres - origin[:, None]
     shift = (members * offsets).sum(axis=1)
