@@ -21,6 +21,7 @@ from ..dist import (
     Predictive,
     ScaledInvChi2,
 )
+from ..dist.base import cdf
 from ..dist.conditional import Filling
 from ..dist.conjugate import CONJUGATES
 from ..dist.multivariate import NormalMixture
@@ -55,7 +56,7 @@ def predictive_of(fit: Any, data: Data | None) -> Distribution:
     """Without `data`, it rests on the fit's size and typical standard error alone."""
     prior = fit.prior
     if isinstance(prior, VectorDistribution):
-        return in_float64(_of_vectors, prior, data, fit.units, fit.noise, like=prior)
+        return in_float64(_of_vectors, prior, data, fit.units, fit.log_likelihood, like=prior)
     inputs = prior, data, fit.units, fit.noise, fit.log_likelihood, _estimated(fit)
     conjugate = None if data is None else _conjugate_for(prior, data)
     options: Any = {"conjugate": conjugate, "weights": has_free_weights(fit)}
@@ -116,6 +117,8 @@ def _of_numbers(
             lead += (core_of(prior).weights > 0).sum() + _CHANCE_LEAD + _WEIGHTS_LEAD
         # The family keeps its likelihood ratio as its share, and loses it from e^-10 down.
         share = xp.minimum(xp.expm1(-xp.maximum(lead, 0.0)) / np.expm1(-10.0), 1.0)
+        if isinstance(whole, Discrete) and not isinstance(data, ScaledData):
+            adaptive, share, prior = _on_grid(adaptive, whole.atoms), xp.ones(()), None
         covariates = _spread_of(data, conjugate, used, noise) if used else covariates
         adaptive = None if is_eager() and share == 0 else _trimmed(adaptive)
         prior = None if is_eager() and share == 1 else prior
@@ -124,6 +127,14 @@ def _of_numbers(
         prior, adaptive, share, CONJUGATES.get(conjugate or ""), evidence, xp.ones(())
     )
     return whole._replace(rule=Filling._unchecked(result)) if width else result
+
+
+def _on_grid(prior: Distribution, atoms: Array) -> Discrete:
+    """On a finer copy of the user's grid, where a custom likelihood needs no quadrature."""
+    xp, size = namespace(), len(atoms)
+    atoms = xp.interp(xp.linspace(0, size - 1, 4 * size - 3), xp.arange(size), xp.sort(atoms))
+    below = prior._evaluate(cdf, (atoms[1:] + atoms[:-1]) / 2)
+    return Discrete._unchecked(atoms, xp.maximum(xp.diff(below, prepend=0.0, append=1.0), 1e-16))
 
 
 def _spread_of(data: Data, conjugate: str, used: tuple[int, ...], noise: Array) -> Tree:
@@ -136,10 +147,12 @@ def _spread_of(data: Data, conjugate: str, used: tuple[int, ...], noise: Array) 
     return centre, precision * xp.outer(z.any(axis=0) / sd, z.any(axis=0) / sd)
 
 
-def _of_vectors(prior: Any, data: MultivariateNormalData | None, units: Array, noise: Array) -> Any:
+def _of_vectors(prior: Any, data: MultivariateNormalData | None, *numbers: Array) -> Any:
     """Half on any atoms, and the rest on a normal with the prior's moments, and on the tail."""
-    xp, (prior, units, noise) = namespace(), fetch((_trimmed(prior), units, noise))
-    units, noise = xp.minimum(units, _UNCHECKED_UNITS), xp.full(prior._dimension, noise)
+    xp, (prior, (units, log_likelihood)) = namespace(), fetch((_trimmed(prior), numbers))
+    # Without the data, the sd of a normal with the marginal's entropy bounds the noise.
+    bound = xp.exp(-log_likelihood / (units * prior._dimension)) / (2 * np.pi * np.e) ** 0.5
+    units, noise = xp.minimum(units, _UNCHECKED_UNITS), xp.full(prior._dimension, bound)
     if data is not None:
         columns, counts = sample(data, data._rows(), ())[0]
         errors = data._errors(*columns)

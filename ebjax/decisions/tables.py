@@ -12,8 +12,9 @@ from ..data.base import Data, ScaledData
 from ..data.peak import likelihood_peak
 from ..dist import Distribution
 from ..dist.base import moments
-from ..dist.blend import Blend, groups_of
+from ..dist.blend import Blend
 from ..dist.law import Law
+from ..dist.predictive import components_of
 from ..posterior.bayes import FromUnit
 from ..posterior.passes import SEARCH_WIDTH, summarise
 from ..posterior.running import list_rates, list_weights, running_means
@@ -71,8 +72,8 @@ def _chances(unit: Unit, laws: list[Law], thresholds: list[Array], reaches: list
     if not reaches:
         return one(unit.posterior)
     groups = []
-    for new, index in zip(groups_of(unit.posterior), unit.origins, strict=True):
-        together: Any = new.components, *(groups_of(law)[index].components for law in laws)
+    for new, index in zip(components_of(unit.posterior), unit.origins, strict=True):
+        together: Any = new.components, *(components_of(law)[index].components for law in laws)
         groups.append(new._replace(components=together))
     return Blend._unchecked(tuple(groups))._average(lambda together: one(*together))
 

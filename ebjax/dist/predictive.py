@@ -127,10 +127,7 @@ class Predictive(Distribution):
         return laws[0] if len(laws) == 1 else blend([1 - self.share, self.share], laws)
 
     def _widened(self, law: Any, conjugate: Conjugate) -> Law:
-        known, discrete = self.evidence, isinstance(law, Discrete)
-        groups = groups_of(law)
-        if discrete:
-            groups = (Group(law.weights / law.weights.sum(), Atom._unchecked(law.atoms)),)
+        known, groups = self.evidence, components_of(law)
         finite_groups = tuple(Group(g.weights, _with_moments(g.components)) for g in groups)
         mean, variance = Blend._unchecked(finite_groups)._moments()
         # Without a noise, the prior's own spread stands in.
@@ -145,13 +142,13 @@ class Predictive(Distribution):
         def widen(component: Any, weight: Array, *, alone: bool) -> Tree:
             centre, sd, error = on_link(*component._moments())
             units = known.units * weight + 1e-100
-            if discrete:  # An NPMLE's atoms lie about two errors apart, and stand for that stretch.
-                sd, share = error / 3**0.5, jnp.ones(())
-            else:
-                share = self._uncertain_share(sd, error, units)
+            share = self._uncertain_share(sd, error, units)
             if alone:
                 sds, masses = self._spreads(sd, error, units * share)
             else:
+                # A few units' NPMLE has atoms about two errors apart, each for its whole stretch.
+                stretch = error / 3**0.5 * jnp.minimum(100 / known.units, 1.0) ** 0.25
+                sd = jnp.maximum(sd, known.located * stretch)
                 sds = with_doubt(sd[None], error, units * share / self.leverage, known.located)
                 masses = jnp.ones(1)
             share = share * jnp.maximum(known.located, known.scaled)
@@ -196,6 +193,13 @@ class Predictive(Distribution):
 
     def _shown(self) -> dict[str, Any]:
         return {"prior": self.prior, "adaptive": self.adaptive, "share": self.share}
+
+
+def components_of(law: Any) -> tuple[Group, ...]:
+    """`groups_of`, with each atom of a discrete law as a component."""
+    if not isinstance(law, Discrete):
+        return groups_of(law)
+    return (Group(law.weights / law.weights.sum(), Atom._unchecked(law.atoms)),)
 
 
 def _with_moments(components: Any) -> Any:

@@ -25,7 +25,7 @@ class Unit(NamedTuple):
     log_marginal: Array
     far: Array  # whether the unit is about 10 standard errors or more from the prior's mass
     impossible: Array
-    origins: tuple[int, ...] = ()  # the prior's group behind each of the posterior's
+    origins: tuple[int, ...] = (0,)  # the prior's group behind each of the posterior's
 
 
 def has_closed_form(model: Data, kind: type) -> bool:
