@@ -261,7 +261,11 @@ class Fit(Record):
 
         spikes = {name: has_spike(values[name]) for name in ("null", "above", "below")}
         own = self.prior if self.family in SPIKE_FAMILIES or any(spikes.values()) else None
-        return own, Question(**values, spiked=np.asarray(spikes["above"])), spikes["null"]
+        return (
+            own,
+            Question(**values, noise=self.noise, spiked=np.asarray(spikes["above"])),
+            spikes["null"],
+        )
 
 
 class _Source(NamedTuple):

@@ -169,6 +169,15 @@ def test_understated_errors_keep_the_error_rate(true_se):
     assert chosen.sum() > 700 and (theta[chosen] <= 0).mean() < 0.12
 
 
+def test_understated_errors_keep_it_with_a_thousand_units():
+    rng, errors = np.random.default_rng(8), []
+    for _ in range(30):
+        theta = sparse(rng, 1000)
+        data = eb.NormalData(rng.normal(theta), 0.9)
+        errors.append((theta[eb.fit(data).select(data, above=0, below=0)] == 0).mean())
+    assert np.mean(errors) < 0.12
+
+
 def test_theta_that_follows_the_standard_error():
     rng = np.random.default_rng(9)
     z, u = rng.normal(size=(2, 4000))

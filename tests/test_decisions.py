@@ -346,3 +346,13 @@ def test_repeated_counts_get_the_answers_of_single_ones():
     fit = eb.fit(data)
     whole, few = fit.summary(data, above=3), fit.summary(next(data.batches(50)), above=3)
     np.testing.assert_allclose([column[:50] for column in whole.values()], list(few.values()))
+
+
+@pytest.mark.parametrize("family", [F.Normal(), F.NPMLE()], ids=["Normal", "NPMLE"])
+def test_a_fit_without_its_data_still_covers(family):
+    rng = np.random.default_rng(18)
+    for shape in "normal", "noise", "sparse":
+        theta = effects(rng, shape, 1000)
+        data = normal_data(rng, theta)
+        bare = jax.tree.map(np.asarray, eb.fit(data, family))
+        assert covered(bare.interval(data), theta).mean() > 0.93 and "intervals only" in str(bare)

@@ -37,22 +37,52 @@ class Question(NamedTuple):
     above: Array | None = None
     below: Array | None = None
     margin: Array | None = None
+    noise: Array = None  # the fit's typical standard error
     spiked: Array = None  # whether θ ≠ t can be claimed without a sign
 
 
-def _reach(model: Data, row: Tree, t: Array, margin: Array) -> Array:
-    """`margin` of this unit's standard errors, as a distance in θ from `t`."""
-    if not isinstance(model, ScaledData):
-        return margin * likelihood_peak(model, model._domain, *row)[1]
-    ends = model._to_scale(t) + margin * model._locate(*row)[1] * jnp.array([-1.0, 1.0])
-    return jnp.abs(model._from_scale(ends) - t).mean()
+def _distance(component: Any, t: Array) -> Array:
+    """Its root mean square distance from `t`."""
+    mean, variance = component._moments()
+    return root((mean - t) ** 2 + variance)
 
 
 def _nullness(component: Any, t: Array, reach: Array) -> Array:
-    """1 if its root mean square distance from `t` is within `reach`, and fading to 0."""
-    mean, variance = component._moments()
-    distance = root((mean - t) ** 2 + variance) / jnp.where(reach > 0, reach, 1.0)
+    """1 within `reach` of `t`, and fading to 0."""
+    distance = _distance(component, t) / jnp.where(reach > 0, reach, 1.0)
     return jnp.where(reach > 0, jnp.clip((_FADED - distance) / (_FADED - 1), 0.0, 1.0), 0.0)
+
+
+def _understated(law: Law, t: Array, reach: Array) -> Array:
+    """From 0 to 1: how far most of `law` is one cluster about `t`, of about the width `reach`.
+
+    Understated errors look like that. Data cannot split such a cluster into narrower and wider
+    components, so the wider ones are no safer than the rest.
+    """
+
+    def near(component: Any) -> Tree:
+        share = _nullness(component, t, 2 * reach)
+        return share, share * jnp.minimum(_distance(component, t), 4 * reach) ** 2
+
+    share, square = Blend._unchecked(components_of(law))._average(near)
+    width = root(square / jnp.maximum(share, 0.5)) / jnp.where(reach > 0, reach, 1.0)
+    return jnp.clip(4 * share - 2, 0.0, 1.0) * jnp.clip(2 - 4 * jnp.abs(width - 1), 0.0, 1.0)
+
+
+def _reach(model: Data, row: Tree, pooled: Law, t: Array, asked: Question) -> Array:
+    """The margin of this unit, as a distance in θ from `t`. `pooled` is for any precision."""
+
+    def in_theta(error: Array) -> Array:
+        if not isinstance(model, ScaledData):
+            return asked.margin * error
+        ends = model._to_scale(t) + asked.margin * error * jnp.array([-1.0, 1.0])
+        return jnp.abs(model._from_scale(ends) - t).mean()
+
+    if isinstance(model, ScaledData):
+        own, common = model._locate(*row)[1], asked.noise
+    else:
+        own = common = likelihood_peak(model, model._domain, *row)[1]
+    return in_theta(own) * (1 + _understated(pooled, t, in_theta(common)))
 
 
 def _chances(unit: Unit, laws: list[Law], thresholds: list[Array], reaches: list[Array]) -> Tree:
@@ -84,8 +114,9 @@ def _row(
     def chances(*given: Array | None) -> Tree:
         thresholds = [t for t in given if t is not None]
         near = [] if asked.margin is None else thresholds
-        reaches = [jnp.where(informative, _reach(model, row, t, asked.margin), 0.0) for t in near]
         laws = [p._law_for(model, row, informative) for p in (prior, prior._without_se_trend())]
+        pooled = prior._law_for(model, row, False)
+        reaches = [jnp.where(informative, _reach(model, row, pooled, t, asked), 0.0) for t in near]
         null, sides = _chances(unit, laws, thresholds, reaches)
         low, high, at = map(jnp.stack, zip(*sides, strict=True))
         return null, low, high + at, at

@@ -23,7 +23,7 @@ from .regression import Units
 
 NAMES = "conjugate", "peak at 0", "peak", "clusters", "narrow bumps", "wide bumps"
 # Odds before the data, which favour the plainest shape and then the null hypothesis.
-_ODDS = np.array([4.0, 2.0, 1.0, 1.0, 0.5, 1.0])
+_ODDS = np.array([6.0, 2.0, 1.0, 1.0, 0.5, 1.0])
 # Scores are noisy, so shares follow the square roots of their likelihood ratios.
 _TEMPER = 0.5
 # Half a unit spread evenly keeps every weight positive, and so a smooth function of the data. Data
