@@ -59,7 +59,10 @@ def _few(lines: list[Line]) -> list[Line]:
 def _reliance(fit: Any) -> str:
     if fit._lacks_data:
         return "intervals only, since the family was not checked on its data"
-    predictive = fit.predictive
+    try:
+        predictive = fit.predictive
+    except ValueError as error:
+        return f"none, since {error}"
     predictive = getattr(getattr(predictive, "rule", None), "template", predictive)
     share = float(getattr(predictive, "share", 0.0))
     if share < 0.005:

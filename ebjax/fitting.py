@@ -1,5 +1,6 @@
 """Estimating a prior."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, NamedTuple
@@ -94,12 +95,12 @@ class Fit(Record):
         """
         if self._source is None:
             return self._replace()
-        try:
+        errors = predictive = None
+        with contextlib.suppress(ValueError):  # Mixture weights have none.
             errors = self.standard_errors()
-        except ValueError:
-            errors = None
-        adaptive = self.family == "Adaptive"
-        return self._replace(_predictive=None if adaptive else self.predictive, _errors=errors)
+        with contextlib.suppress(ValueError):  # Data past its limits; the rates raise either way.
+            predictive = None if self.family == "Adaptive" else self.predictive
+        return self._replace(_predictive=predictive, _errors=errors)
 
     @property
     def predictive(self) -> Distribution:

@@ -12,14 +12,11 @@ from .._numerics.staging import fetch, is_eager, is_traced, namespace
 from ..data import MultivariateNormalData
 from ..data.base import Data, ScaledData
 from ..dist import (
-    Beta,
     Coefficients,
     Conditional,
     Discrete,
     Distribution,
-    Gamma,
     Predictive,
-    ScaledInvChi2,
 )
 from ..dist.base import cdf
 from ..dist.conditional import Filling
@@ -27,8 +24,9 @@ from ..dist.conjugate import CONJUGATES
 from ..dist.multivariate import NormalMixture
 from ..dist.predictive import TAIL_SDS, TAIL_SHARES, TAIL_UNITS, Evidence, with_doubt
 from ..dist.vector import VectorDistribution
-from ..families.adaptive import estimate, sample
+from ..families.adaptive import estimate
 from ..families.adaptive.regression import Units, standardised
+from ..families.adaptive.rows import sample
 from ..posterior.bayes import _on_support
 
 SPIKE_FAMILIES = "PointNormal", "PointLaplace", "PointExponential", "ScaleMixture", "Unimodal"
@@ -58,7 +56,7 @@ def predictive_of(fit: Any, data: Data | None) -> Distribution:
     if isinstance(prior, VectorDistribution):
         return in_float64(_of_vectors, prior, data, fit.units, fit.log_likelihood, like=prior)
     inputs = prior, data, fit.units, fit.noise, fit.log_likelihood, _estimated(fit)
-    conjugate = None if data is None else _conjugate_for(prior, data)
+    conjugate = None if data is None else _conjugate_for(fit.family, prior, data)
     options: Any = {"conjugate": conjugate, "weights": has_free_weights(fit)}
     return in_float64(_of_numbers, *inputs, like=prior, **options)
 
@@ -79,17 +77,13 @@ def _estimated(fit: Any) -> Array:
     return np.array([count, slopes, located, scaled, spiked], float)
 
 
-def _conjugate_for(prior: Distribution, data: Data) -> str:
+def _conjugate_for(family: str, prior: Distribution, data: Data) -> str:
     """A model that states no range for θ takes the family's."""
     if isinstance(data, ScaledData) and (own := data._conjugate()):
         return own.name
-    core = core_of(prior)
-    kind = type(getattr(getattr(prior, "rule", None), "family", core)).__name__
     if isinstance(prior, Discrete) and not is_traced(prior.atoms) and prior.atoms.min() >= 0:
         return "beta" if prior.atoms.max() <= 1 else "gamma"
-    return {Beta.__name__: "beta", Gamma.__name__: "gamma", ScaledInvChi2.__name__: "gamma"}.get(
-        kind, "normal"
-    )
+    return {"Beta": "beta", "Gamma": "gamma", "ScaledInvChi2": "gamma"}.get(family, "normal")
 
 
 def _trimmed(prior: Any) -> Any:
@@ -99,10 +93,8 @@ def _trimmed(prior: Any) -> Any:
 def _of_numbers(
     prior: Any, data: Any, *numbers: Array, conjugate: str | None, weights: bool
 ) -> Any:
-    xp, (prior, (units, noise, log_likelihood, (count, *flags))) = (
-        namespace(),
-        fetch((prior, numbers)),
-    )
+    xp, (prior, numbers) = namespace(), fetch((prior, numbers))
+    units, noise, log_likelihood, (count, *flags) = numbers
     whole, used = prior, getattr(prior, "used", ())
     width = len(prior.centre) if isinstance(prior, Conditional) else 0
     covariates: Tree = xp.zeros(width), xp.zeros((width, width))

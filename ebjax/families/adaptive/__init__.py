@@ -1,23 +1,21 @@
 """The default family."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
 from ..._numerics import progress
-from ..._numerics.devices import kept_whole
 from ..._numerics.precision import in_float64
 from ..._numerics.pytree import Array, Tree
 from ..._numerics.quadrature import frozen_unless
-from ..._numerics.staging import branch, constant, each, fetch, is_eager, namespace
-from ..._numerics.units import Rows, evenly_spread, resident
+from ..._numerics.staging import branch, constant, fetch, is_eager, namespace
+from ..._numerics.units import Rows, resident
 from ...data.base import Data, ScaledData
 from ...dist import Conditional, Distribution, Mixture, Normal
-from ...dist.adaptive import Trend, Trended
+from ...dist.adaptive import Trended
 from ...dist.conditional import Filling
 from ...dist.conjugate import CONJUGATES, Conjugate, published
-from ...dist.predictive import TAIL_SHARES
 from ...posterior.bayes import total_log_marginal
 from ...solvers import EM, Newton
 from ...solvers.base import checked_solver
@@ -25,17 +23,13 @@ from ...solvers.status import Status
 from ..base import Estimate, Family, Report
 from ..linear import column_names
 from ..survey import Survey, survey
-from .candidates import NAMES, Average, average
-from .merging import MOST_COMPONENTS
-from .regression import Units, regress, standardised
-from .rows import MOST_DIRECT_ROWS, binned
+from .candidates import NAMES
+from .regression import Units
+from .rows import MOST_DIRECT_ROWS, binned, sample
+from .trends import Found, best, trend_of
 
-# A sample stands in where cells cannot. Each coefficient then costs 1 / 16,384 of the error.
-_SAMPLED_ROWS, _MOST_COVARIATES = 2**14, 256
+_MOST_COVARIATES = 256
 _LARGEST = 1e140  # The widest components' variances must not overflow.
-# Beyond one for each slope, what a trend must gain in log-likelihood: odds of about 7.
-# A gain under 1e-4 a unit changes no answer, and can come from the cells.
-_TREND_COST, _TREND_COST_BY_UNIT = 2.0, 1e-4
 
 
 class Adaptive(Family):
@@ -85,128 +79,33 @@ def _no_standard_errors() -> Tree:
     raise ValueError("Adaptive estimates mixture weights, which have no standard errors")
 
 
-class _Found(NamedTuple):
-    average: Average
-    trend: Trend
-
-
-def sample(data: Data, rows: Rows, used: tuple[int, ...]) -> tuple[Rows, Array]:
-    """Some rows and their covariates. A sample counts for no more units than it holds."""
-    xp, size = namespace(), _SAMPLED_ROWS if isinstance(data, ScaledData) else MOST_DIRECT_ROWS
-    both = rows._replace(columns=(rows.columns, data.covariates if used else None))
-    (columns, covariates), weights = kept_whole(evenly_spread(both, size))
-    if rows.size > size:
-        held = xp.where(weights > 0, weights, 0.0) * (size / rows.size)
-        weights = held * xp.minimum(held.sum() / (held @ held), 1.0)
-    if not used:
-        return Rows(columns, weights), xp.zeros((len(weights), 0))
-    return Rows(columns, weights), xp.where(
-        np.isin(np.arange(covariates.shape[1]), used), covariates, 0.0
-    )
-
-
-def _trend(units: Units, covariates: Array) -> tuple[Trend, Array]:
-    """With slopes of 0 where the evidence is weak; and each row's features about their centre."""
-    xp = namespace()
-    # A custom likelihood's width follows its observation, and so is no covariate.
-    errors = xp.log(units.errors / units.errors[0]) * isinstance(units.model, ScaledData)
-    errors = xp.where(xp.abs(errors).max() > 1e-6, errors, 0.0)
-    centre, sd, z = standardised(xp.column_stack([errors, covariates]), units.counts)
-    design, (median, reach) = xp.column_stack([xp.ones(len(z)), z]), units.start(0.0, 1.0)
-    common = regress(units, 0.0, 1.0, design[:, :1], (median, reach, reach), 7)
-    start = common[0].coefficients[0], xp.exp(common[1].coefficients[0]), reach
-    # One step from slopes of 0 is the score test.
-    tested = regress(units, 0.0, 1.0, design, start, 0)
-    loc, scale = branch(
-        tested[0].kept() + tested[1].kept() > 0,
-        lambda: regress(units, 0.0, 1.0, design, start, 15),
-        lambda: tested,
-    )
-    offsets = z * sd
-    trend = Trend(
-        centre=centre + xp.log(units.errors[0]) * (xp.arange(len(sd)) == 0),
-        below=offsets.min(axis=0),
-        above=offsets.max(axis=0),
-        spread=sd[0],
-        loc=loc.kept() * loc.coefficients[1:] / sd,
-        scale=scale.kept() * scale.coefficients[1:] / sd,
-        covariance=loc.kept()
-        * loc.covariance[1:, 1:]
-        * xp.outer(z.any(axis=0) / sd, z.any(axis=0) / sd),
-        origin=loc.coefficients[0],
-    )
-    return trend, offsets
-
-
-def _best(units: Units, trend: Trend, offsets: Array, tol: Array, max_steps: int) -> _Found:
-    """The best of no trend, a scale about 0, which leaves null effects there, and both."""
-    xp, varying = namespace(), (trend.above > trend.below).sum()
-
-    def under(switches: Array) -> _Found:
-        loc, scale, origin, tried = switches
-        own = trend._replace(
-            loc=loc * trend.loc,
-            covariance=loc * trend.covariance,
-            scale=scale * trend.scale,
-            origin=origin * trend.origin,
-        )
-        stretch = xp.exp(offsets @ own.scale)
-        offset = own.origin * (1 - stretch) + offsets @ own.loc
-        zero, size = xp.zeros(()), xp.zeros(MOST_COMPONENTS + len(TAIL_SHARES))
-        nothing = Average(
-            size,
-            size,
-            size,
-            xp.zeros(len(NAMES)),
-            zero - xp.inf,
-            zero,
-            zero,
-            xp.zeros((), int),
-            xp.zeros(2),
-        )
-        found = branch(
-            tried > 0, lambda: average(units, offset, stretch, tol, max_steps), lambda: nothing
-        )
-        slopes = varying * (1.0 * own.loc.any() + own.scale.any())
-        cost = slopes + (_TREND_COST + _TREND_COST_BY_UNIT * units.counts.sum()) * (slopes > 0)
-        return _Found(found._replace(score=found.score - cost, df=found.df + slopes), own)
-
-    about_zero = trend.scale.any() & (not units.conjugate.bounded)
-    tried = xp.stack([xp.asarray(True), about_zero, trend.scale.any() | trend.loc.any()])
-    found = each(
-        under, xp.column_stack([np.array([[0.0, 0, 0], [0, 1, 0], [1, 1, 1]]), 1.0 * tried])
-    )
-    best = xp.nan_to_num(found.average.score, nan=-xp.inf).argmax()
-    return jax.tree.map(lambda leaf: leaf[best], found)
-
-
 def _found(
     data: Any, rows: Rows, seen: Survey, conjugate: Conjugate, used: tuple[int, ...], *options: Any
-) -> _Found:
+) -> Found:
     xp, model = namespace(), data._model()
     binnable = isinstance(model, ScaledData) and not any(map(np.ndim, data.columns[2:]))
     binnable = binnable and rows.size > MOST_DIRECT_ROWS
 
-    def from_cells() -> _Found:
+    def from_cells() -> Found:
         units = Units.of(model, conjugate, binned(model, rows, seen))
         width = data.covariates.shape[1] if used else 0
-        return _best(units, *_trend(units, xp.zeros((len(units.counts), width))), *options)
+        return best(units, *trend_of(units, xp.zeros((len(units.counts), width))), *options)
 
     if binnable and not used:
         return from_cells()
     some, covariates = sample(data, rows, used)
     units = Units.of(model, conjugate, some)
-    trend, offsets = _trend(units, covariates)
+    trend, offsets = trend_of(units, covariates)
     if not binnable:
-        return _best(units, trend, offsets, *options)
+        return best(units, trend, offsets, *options)
     return branch(
         trend.loc.any() | trend.scale.any(),
-        lambda: _best(units, trend, offsets, *options),
+        lambda: best(units, trend, offsets, *options),
         from_cells,
     )
 
 
-def _prior(data: Data, conjugate: Conjugate, found: _Found, used: tuple[int, ...]) -> Distribution:
+def _prior(data: Data, conjugate: Conjugate, found: Found, used: tuple[int, ...]) -> Distribution:
     (weights, *components), trend = found.average[:3], found.trend
     if is_eager() and not (trend.loc.any() or trend.scale.any()):
         return Mixture._unchecked(weights, published(conjugate, *components))
@@ -218,7 +117,7 @@ def _prior(data: Data, conjugate: Conjugate, found: _Found, used: tuple[int, ...
     return Conditional._unchecked(rule, trend.centre[1:], data.covariate_names, used)
 
 
-def _parameters(data: Data, conjugate: Conjugate, found: _Found, used: tuple[int, ...]) -> Tree:
+def _parameters(data: Data, conjugate: Conjugate, found: Found, used: tuple[int, ...]) -> Tree:
     names = [NAMES[0], "skewed peak" if conjugate.bounded else NAMES[1], *NAMES[2:]]
     features = ("log se", *column_names(data)) if used else ("log se",)
     return {

@@ -13,11 +13,13 @@ from ..._numerics.pytree import Array, Tree
 from ..._numerics.special import exp, log
 from ..._numerics.staging import constant, fetch, namespace
 from ..._numerics.units import Rows, evenly_spread, fold_units
-from ...data.base import ScaledData
+from ...data.base import Data, ScaledData
 from ..pilot import located
 from ..survey import Survey
 
 MOST_DIRECT_ROWS = 1024
+# A sample stands in where cells cannot. Each coefficient then costs 1 / 16,384 of the error.
+_SAMPLED_ROWS = 2**14
 _LEVELS, _PLACES, _OUTER_EDGES = 16, 128, 16
 # Cells are at least 0.8 standard errors long and 0.4 wide in log standard error. Their first two
 # moments are kept, so errors are of third order in these.
@@ -107,3 +109,17 @@ def binned(model: ScaledData, rows: Rows, seen: Survey) -> Rows:
     cells = moment_matched_rows(Cells(None, None, weight, member, moments, False))
     # Three units can make four rows, and no fewer can.
     return kept_whole(jax.tree.map(lambda column: column[: 2 * rows.size], cells))
+
+
+def sample(data: Data, rows: Rows, used: tuple[int, ...]) -> tuple[Rows, Array]:
+    """Some rows and their covariates. A sample counts for no more units than it holds."""
+    xp, size = namespace(), _SAMPLED_ROWS if isinstance(data, ScaledData) else MOST_DIRECT_ROWS
+    both = rows._replace(columns=(rows.columns, data.covariates if used else None))
+    (columns, covariates), weights = kept_whole(evenly_spread(both, size))
+    if rows.size > size:
+        held = xp.where(weights > 0, weights, 0.0) * (size / rows.size)
+        weights = held * xp.minimum(held.sum() / (held @ held), 1.0)
+    if not used:
+        return Rows(columns, weights), xp.zeros((len(weights), 0))
+    wanted = np.isin(np.arange(covariates.shape[1]), used)
+    return Rows(columns, weights), xp.where(wanted, covariates, 0.0)
