@@ -243,22 +243,17 @@ def leukaemia(options):
 
 
 def speed(options):
-    """Warm seconds of the default's fit, with its ratio to the NPMLE's; then of its summaries."""
+    """Warm seconds of the default's fit, with its ratio to the NPMLE's; then of its summary."""
     rng = np.random.default_rng(options.seed)
     for model, units in itertools.product(("normal", "Poisson", "binomial"), 10 ** np.arange(3, 8)):
-        data = simulate(rng, "smooth: Laplace", model, units)[1]
-        (ours, fit), (theirs, _) = (
-            best_time(partial(eb.fit, data, f), 2) for f in (None, F.NPMLE())
-        )
+        times = []
+        for shape in HELD_OUT if units == 1000 else ["smooth: Laplace"]:
+            data = simulate(rng, shape, model, units)[1]
+            times.append([best_time(partial(eb.fit, data, f), 2)[0] for f in (None, F.NPMLE())])
+        ours, theirs = np.mean(times, axis=0)
         print(model, units, f"| fit {ours:.3f} ({ours / theirs:.2f})", end=" ")
         if units == 10**6:
-            calls = {
-                "summary": partial(fit.summary, data),
-                "ranks": partial(eb.expected_ranks, fit, data),
-            }
-            print(
-                *(f"| {name} {best_time(call, 1)[0]:.2f}" for name, call in calls.items()), end=""
-            )
+            print(f"| summary {best_time(partial(eb.fit(data).summary, data), 2)[0]:.2f}", end="")
         print(flush=True)
     trials = np.ceil(10 ** rng.uniform(0, 8, 10**6))
     data = eb.BinomialData(rng.binomial(trials.astype(int), rng.beta(4, 200, 10**6)), trials)
