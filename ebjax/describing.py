@@ -13,6 +13,7 @@ from .solvers.status import Status
 Line = tuple[str, str]
 
 _MOST_PARAMETERS = 24
+_CENTRES = {"normal": "centre", "beta": "logit of the mean"}
 _SHAPES = {
     "conjugate": "one plain bump",
     "peak at 0": "a peak at 0 with tails",
@@ -81,18 +82,24 @@ def _findings(fit: Any) -> list[Line]:
     """Of the adaptive prior."""
     prior, found = fit.prior, fit.parameters
     prior = prior.given(prior.centre[None]) if isinstance(prior, Conditional) else prior
+    typical = ", for a typical unit" * hasattr(prior, "trend")
+    kind = prior.conjugate.name if typical else "normal"
+    centre, prior = _CENTRES.get(kind, "log of the mean"), prior._without_se_trend()
     low, middle, high = (np.asarray(prior.quantile(q)).item() for q in (0.05, 0.5, 0.95))
     shares = sorted(found["shares"].items(), key=lambda item: -float(item[1]))
     shapes = [f"{_SHAPES[name]} ({float(share):.0%})" for name, share in shares if share >= 0.1]
     trends = []
     for name in found["loc"]:
         loc, scale = float(found["loc"][name]), float(found["scale"][name])
-        effects = [f"moves the centre by {loc:+.3g}"] * (loc != 0)
+        effects = [f"moves the {centre} by {loc:+.3g}"] * (loc != 0)
         effects += [f"multiplies the spread by {np.exp(min(scale, 700)):.3g}"] * (scale != 0)
         trends += [("trend", f"one more of {name} {' and '.join(effects)}")] * bool(effects)
     features = "the standard error" + " or the covariates" * (len(found["loc"]) > 1)
     return [
-        ("θ", f"half are below {middle:.3g}, and 90% lie between {low:.3g} and {high:.3g}"),
+        (
+            "θ",
+            f"half are below {middle:.3g}, and 90% lie between {low:.3g} and {high:.3g}{typical}",
+        ),
         ("shape", ", or ".join(shapes)),
         *(_few(trends) or [("trend", f"no evidence that θ depends on {features}")]),
     ]

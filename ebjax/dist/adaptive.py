@@ -1,5 +1,6 @@
 """A mixture of conjugate distributions that moves with a unit's precision and covariates."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -44,8 +45,8 @@ class Trend(Record):
 class Trended(Distribution):
     """The prior of `families.Adaptive` where θ depends on a unit's precision or covariates.
 
-    A posterior takes the standard error from its data. The other methods describe all the fitted
-    units together, and after `given_se` those of one standard error.
+    A posterior takes the standard error from its data. After `given_se`, the other methods
+    describe the units of one standard error. Before, they give a rough average over all units.
     """
 
     conjugate: Conjugate
@@ -68,7 +69,7 @@ class Trended(Distribution):
         return self._replace(covariates=covariates)
 
     def _without_se_trend(self) -> "Trended":
-        return self._replace(se=jnp.exp(self.trend.centre[0]))
+        return self._replace(se=math.e ** self.trend.centre[0])
 
     def _with_core(self, change: Callable[[Any], Any]) -> Distribution:
         return self._replace(base=change(self.base))

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 from .._numerics.pytree import Array
 from ..decisions.predictive import core_of
-from ..dist import Conditional, Discrete, Distribution, ScaledInvChi2
+from ..dist import Conditional, Discrete, Distribution, ScaledInvChi2, Trended
 from ..dist.blend import Blend, groups_of
 from ..dist.law import Law
 from .axes import BLUE, ORANGE, View, axes, legend, quantiles
@@ -26,7 +26,8 @@ def prior(fit_or_prior: Any, ax: Axes | None = None) -> Axes:
 
     Beside a density, a stem's probability is its share of the plot's height. A prior that depends
     on covariates is drawn at their means; pass `fit.prior.given(covariates)` for others. One that
-    varies by unit is averaged over 128 evenly spaced units.
+    varies by unit is averaged over 128 evenly spaced units. An adaptive prior with a trend is drawn
+    at a typical precision; pass `fit.prior.given_se(se)` for another.
 
     >>> import ebjax as eb
     >>> from matplotlib.figure import Figure
@@ -40,6 +41,8 @@ def prior(fit_or_prior: Any, ax: Axes | None = None) -> Axes:
         if not count:
             raise ValueError("fit_or_prior has no units to plot")
         shown, note = prior_at(shown, evenly(count, _UNITS)), ", averaged over units"
+    if isinstance(shown, Trended) and shown.se is None:
+        shown, note = shown._without_se_trend(), f"{note}, at a typical precision"
     average = _Average(shown)
     atoms, masses, continuous = average.atoms, average.masses, average.continuous > 0
     points = average.continuous_quantiles() if continuous else np.zeros(0)
