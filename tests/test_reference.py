@@ -216,12 +216,13 @@ def test_s_values_and_q_values(path):
     answer, data = load(path)
     post = eb.posterior(stored_prior(answer, data), data)
     fit = eb.fit(data, families.ScaleMixture(loc=0, null_weight=10))
-    own, table = fit.posterior(data), fit.summary(data)
+    own, tables = fit.posterior(data), [fit.summary(data, margin=m) for m in (0.5, 0)]
     for name in "svalue", "qvalue":
         expected = answer["posterior"][name]
         assert_allclose(getattr(post, name)()[answer["index"]], expected, atol=1e-6)
         assert_allclose(getattr(own, name)()[answer["index"]], expected, atol=1e-3)
-        assert 0.8 <= (table[name] < 0.1).sum() / (getattr(own, name)() < 0.1).sum() <= 1
+        usual, exact = ((table[name] < 0.1).sum() for table in tables)
+        assert 0 < usual <= exact <= (getattr(own, name)() < 0.1).sum() < 1.2 * exact
 
 
 @answers("bcg.*")

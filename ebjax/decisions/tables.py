@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from .._numerics.pytree import Array, Tree
-from .._numerics.special import root
+from .._numerics.special import exp, root
 from .._numerics.staging import namespace
 from ..data.base import Data, ScaledData
 from ..data.peak import likelihood_peak
@@ -53,36 +53,27 @@ def _nullness(component: Any, t: Array, reach: Array) -> Array:
     return jnp.where(reach > 0, jnp.clip((_FADED - distance) / (_FADED - 1), 0.0, 1.0), 0.0)
 
 
-def _understated(law: Law, t: Array, reach: Array) -> Array:
-    """From 0 to 1: how far most of `law` is one cluster about `t`, of about the width `reach`.
+def _reach(model: Data, t: Array, width: Array) -> Array:
+    """A `width` on the model's scale, as a distance in θ from `t`."""
+    if not isinstance(model, ScaledData):
+        return width
+    ends = model._to_scale(t) + width * jnp.array([-1.0, 1.0])
+    return jnp.abs(model._from_scale(ends) - t).mean()
 
-    Understated errors look like that. Data cannot split such a cluster into narrower and wider
-    components, so the wider ones are no safer than the rest.
+
+def _cluster(law: Law, t: Array, reach: Array) -> tuple[Array, Array]:
+    """The mass within twice `reach` of `t`; and from 0 to 1, how far understated errors explain it.
+
+    They do if it is most of `law`, and about as wide as `reach`.
     """
 
     def near(component: Any) -> Tree:
         share = _nullness(component, t, 2 * reach)
         return share, share * jnp.minimum(_distance(component, t), 4 * reach) ** 2
 
-    share, square = Blend._unchecked(components_of(law))._average(near)
-    width = root(square / jnp.maximum(share, 0.5)) / jnp.where(reach > 0, reach, 1.0)
-    return jnp.clip(4 * share - 2, 0.0, 1.0) * jnp.clip(2 - 4 * jnp.abs(width - 1), 0.0, 1.0)
-
-
-def _reach(model: Data, row: Tree, pooled: Law, t: Array, asked: Question) -> Array:
-    """The margin of this unit, as a distance in θ from `t`. `pooled` is for any precision."""
-
-    def in_theta(error: Array) -> Array:
-        if not isinstance(model, ScaledData):
-            return asked.margin * error
-        ends = model._to_scale(t) + asked.margin * error * jnp.array([-1.0, 1.0])
-        return jnp.abs(model._from_scale(ends) - t).mean()
-
-    if isinstance(model, ScaledData):
-        own, common = model._locate(*row)[1], asked.noise
-    else:
-        own = common = likelihood_peak(model, model._domain, *row)[1]
-    return in_theta(own) * (1 + _understated(pooled, t, in_theta(common)))
+    mass, square = Blend._unchecked(components_of(law))._average(near)
+    width = root(square / jnp.maximum(mass, 0.5)) / jnp.where(reach > 0, reach, 1.0)
+    return mass, jnp.clip(4 * mass - 2, 0.0, 1.0) * jnp.clip(2 - 4 * jnp.abs(width - 1), 0.0, 1.0)
 
 
 def _chances(unit: Unit, laws: list[Law], thresholds: list[Array], reaches: list[Array]) -> Tree:
@@ -108,16 +99,45 @@ def _chances(unit: Unit, laws: list[Law], thresholds: list[Array], reaches: list
     return Blend._unchecked(tuple(groups))._average(lambda together: one(*together))
 
 
+def _with_margin(
+    unit: Unit,
+    prior: Any,
+    model: Data,
+    row: Tree,
+    informative: Array,
+    at: list[Array],
+    asked: Question,
+) -> Tree:
+    """`_chances` for the thresholds `at`, allowing for understated errors."""
+    if asked.margin is None:
+        return _chances(unit, [], at, [])
+    if isinstance(model, ScaledData):
+        error, typical, top = model._locate(*row)[1], asked.noise, 0.0
+    else:
+        peak, error = likelihood_peak(model, model._domain, *row)
+        typical, top = error, model._log_kernel(peak, *row)
+    laws = [p._law_for(model, row, informative) for p in (prior, prior._without_se_trend())]
+    reaches = [jnp.where(informative, _reach(model, t, asked.margin * error), 0.0) for t in at]
+    null, sides = _chances(unit, laws, at, reaches)
+    # Data cannot split a cluster into narrower and wider components. So it is also taken as one
+    # null, whose estimates have the variance (1 + margin²) se².
+    raised, variance, pooled = null, 1 + asked.margin**2, prior._law_for(model, row, False)
+    for t in at:
+        mass, likeness = _cluster(pooled, t, _reach(model, t, asked.margin * typical))
+        height = top + (model._log_kernel(t, *row) - top) / variance + model._log_peak(*row)
+        ratio = jnp.where(informative & (height > -jnp.inf), height - unit.log_marginal, -jnp.inf)
+        chance = jnp.minimum(mass * exp(jnp.minimum(ratio, 100.0)) / jnp.sqrt(variance), 1.0)
+        raised = jnp.maximum(raised, null + likeness * (chance - null))
+    rest = (1 - raised) / jnp.where(null < 1, 1 - null, 1.0)
+    return raised, jax.tree.map(lambda side: rest * side, sides)
+
+
 def _row(
     unit: Unit, prior: Any, model: Data, row: Tree, informative: Array, level: Any, asked: Question
 ) -> Tree:
     def chances(*given: Array | None) -> Tree:
         thresholds = [t for t in given if t is not None]
-        near = [] if asked.margin is None else thresholds
-        laws = [p._law_for(model, row, informative) for p in (prior, prior._without_se_trend())]
-        pooled = prior._law_for(model, row, False)
-        reaches = [jnp.where(informative, _reach(model, row, pooled, t, asked), 0.0) for t in near]
-        null, sides = _chances(unit, laws, thresholds, reaches)
+        null, sides = _with_margin(unit, prior, model, row, informative, thresholds, asked)
         low, high, at = map(jnp.stack, zip(*sides, strict=True))
         return null, low, high + at, at
 

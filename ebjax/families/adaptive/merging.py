@@ -27,7 +27,8 @@ def merged(
     counts, places, variances = constant(
         (xp.maximum(units, _FEW) * weights, centres, sds**2 + (noise / 2) ** 2)
     )
-    counts = counts / (1 + counts / _ENOUGH)
+    # Symmetric components tie, and their order must decide between them where rounding would.
+    counts = counts / (1 + counts / _ENOUGH) * (1 + 1e-8 * xp.arange(len(weights)))
 
     def divergence(index: Array) -> Array:
         """Jeffreys', between normals, with shifts discounted."""
@@ -40,7 +41,11 @@ def merged(
     def split(state: tuple[Array, ...]) -> tuple[Array, ...]:
         groups, nearest, count = state
         own = divergence(losses(state).argmax())
-        return xp.where(own < nearest, count, groups), xp.minimum(own, nearest), count + 1
+        return (
+            xp.where(own < (1 - 1e-8) * nearest, count, groups),
+            xp.minimum(own, nearest),
+            count + 1,
+        )
 
     start = xp.zeros(len(weights), int), divergence(counts.argmax()), xp.ones((), int)
     groups, nearest, count = while_loop(
