@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from .decisions.predictive import has_free_weights
-from .dist import Coefficients, Conditional
+from .dist import Coefficients
 from .solvers.status import Status
 
 Line = tuple[str, str]
@@ -80,8 +80,9 @@ def _reliance(fit: Any) -> str:
 
 def _findings(fit: Any) -> list[Line]:
     """Of the adaptive prior."""
-    prior, found = fit.prior, fit.parameters
-    prior = prior.given(prior.centre[None]) if isinstance(prior, Conditional) else prior
+    prior: Any = fit.prior
+    found = fit.parameters
+    prior = prior.given(prior.centre[None]) if hasattr(prior, "given") else prior
     typical = ", for a typical unit" * hasattr(prior, "trend")
     kind = prior.conjugate.name if typical else "normal"
     centre, prior = _CENTRES.get(kind, "log of the mean"), prior._without_se_trend()

@@ -178,6 +178,13 @@ def test_understated_errors_keep_it_with_a_thousand_units():
     assert np.mean(errors) < 0.12
 
 
+def test_a_unit_that_understated_errors_cannot_explain_is_a_discovery():
+    rng = np.random.default_rng(8)
+    fit = eb.fit(eb.NormalData(rng.normal(1.3 * rng.normal(size=6000) * (rng.random(6000) < 0.15))))
+    rates = fit.summary(eb.NormalData([3.0, 6.0]))["lfsr"]
+    assert rates[0] > 0.3 and rates[1] < 0.05
+
+
 def test_theta_that_follows_the_standard_error():
     rng = np.random.default_rng(9)
     z, u = rng.normal(size=(2, 4000))
