@@ -64,16 +64,20 @@ def _reach(model: Data, t: Array, width: Array) -> Array:
 def _cluster(law: Law, t: Array, reach: Array) -> tuple[Array, Array]:
     """The mass within twice `reach` of `t`; and from 0 to 1, how far understated errors explain it.
 
-    They do if it is most of `law`, and about as wide as `reach`.
+    They do if it is most of `law`, with an sd over half of `reach` and a distance under 1.5 times.
     """
 
-    def near(component: Any) -> Tree:
-        share = _nullness(component, t, 2 * reach)
-        return share, share * jnp.minimum(_distance(component, t), 4 * reach) ** 2
+    unit = jnp.where(reach > 0, reach, 1.0)
 
-    mass, square = Blend._unchecked(components_of(law))._average(near)
-    width = root(square / jnp.maximum(mass, 0.5)) / jnp.where(reach > 0, reach, 1.0)
-    return mass, jnp.clip(4 * mass - 2, 0.0, 1.0) * jnp.clip(2 - 4 * jnp.abs(width - 1), 0.0, 1.0)
+    def near(component: Any) -> Tree:
+        share, offset = _nullness(component, t, 2 * reach), (component._moments()[0] - t) / unit
+        square = jnp.minimum(_distance(component, t) / unit, 4.0) ** 2
+        return share, share * jnp.clip(offset, -4.0, 4.0), share * square
+
+    mass, *sums = Blend._unchecked(components_of(law))._average(near)
+    offset, square = (total / jnp.maximum(mass, 0.5) for total in sums)
+    width = jnp.minimum(4 * root(jnp.maximum(square - offset**2, 0.0)) - 2, 6 - 4 * root(square))
+    return mass, jnp.clip(4 * mass - 2, 0.0, 1.0) * jnp.clip(width, 0.0, 1.0)
 
 
 def _chances(unit: Unit, laws: list[Law], thresholds: list[Array], reaches: list[Array]) -> Tree:
