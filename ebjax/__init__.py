@@ -1,6 +1,7 @@
 """Empirical Bayes on JAX: estimate a prior from many noisy units, then each unit's posterior."""
 
 import importlib
+import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from . import dist, families, solvers
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from .decisions.ranking import expected_ranks, top_probability
     from .storage import load, save
 
+__version__ = "0.3.0"
+
 _ON_FIRST_USE = {
     "compare": "comparing",
     "expected_ranks": "decisions.ranking",
@@ -36,6 +39,12 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'ebjax' has no attribute {name!r}")
     module = importlib.import_module(f".{_ON_FIRST_USE[name]}", __name__)
     return module if name == "plot" else getattr(module, name)
+
+
+def __dir__() -> list[str]:
+    """`help` reads every name listed, and `plot` needs matplotlib."""
+    optional = ["plot"] if importlib.util.find_spec("matplotlib") else []
+    return sorted([*__all__, *optional, "__version__"])
 
 
 __all__ = [

@@ -4,9 +4,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ._numerics.arrays import Check, as_array, passes
 from ._numerics.incomplete import student_tails
+from ._numerics.labels import shared_labels
 from ._numerics.precision import in_float64
 from ._numerics.pytree import Array, Tree
 from ._numerics.staging import bincount, fetch, is_eager, namespace
@@ -31,6 +33,7 @@ def james_stein(x: Any, se: Any = 1.0, loc: Any = 0.0, positive_part: bool = Tru
     """
     data = NormalData(x, se)
     if loc is not None:
+        shared_labels({"x": data, "loc": loc})
         loc = as_array("loc", loc, boolean=False)
         if loc.shape not in ((), (len(data),)):
             raise ValueError(f"loc has shape {loc.shape}; it needs (), ({len(data)},) or None")
@@ -96,7 +99,7 @@ def tweedie(prior: Distribution, data: Data) -> Array:
     array([0.5, 1.5])
     """
     check_pair(prior, data)
-    if not isinstance(data, NormalData | PoissonData):
+    if not data._is(NormalData, PoissonData):
         raise ValueError(f"data must be NormalData or PoissonData, not {type(data).__name__}")
     return in_float64(_tweedie, prior, data, like=data)
 
@@ -137,21 +140,26 @@ def moderated_t(
     """limma's moderated t-statistics, for effects whose standard error is `unscaled_se` · √θ.
 
     For a difference of two group means, `unscaled_se` is √(1/n₁ + 1/n₂). By default the prior is
-    fitted to `data` by maximum likelihood.
+    fitted to `data` by maximum likelihood, and `df` is then at most the total of all the rows' own.
     """
-    prior = _variance_prior(data, prior)
+    fitted, prior = prior is None, _variance_prior(data, prior)
     given = {"effects": effects, "unscaled_se": unscaled_se}
+    shared_labels({"data": data} | given)
     arrays = {name: as_array(name, value, boolean=False) for name, value in given.items()}
     for name, array in arrays.items():
         if array.shape not in ((), (len(data),)):
             raise ValueError(f"{name} has shape {array.shape}; it needs () or ({len(data)},)")
-    return in_float64(_moderated_t, prior, data, *arrays.values(), like=(data, arrays))
+    return in_float64(
+        _moderated_t, prior, data, *arrays.values(), like=(data, arrays), fitted=fitted
+    )
 
 
 def _variance_prior(data: Any, prior: Any) -> ScaledInvChi2:
-    if not isinstance(data, VarianceData):
+    if not (isinstance(data, VarianceData) and data._is(VarianceData)):
         raise ValueError(f"data must be VarianceData(s2, df), not {type(data).__name__}")
-    prior = fit(data, ScaledInvChi2Family()).prior if prior is None else prior
+    if prior is None:  # A constant sample has no density under any prior, and is still moderated.
+        s2 = data.s2 if isinstance(data.s2, jax.Array) else np.asarray(data.s2)
+        prior = fit(data._replace(_kept=s2 != 0), ScaledInvChi2Family()).prior
     if not isinstance(prior, ScaledInvChi2):
         raise ValueError(f"prior must be a dist.ScaledInvChi2, not {type(prior).__name__}")
     check_pair(prior, data)
@@ -169,21 +177,28 @@ def _moderated(prior: ScaledInvChi2, data: VarianceData) -> tuple[Array, Array]:
 
 def _test(law: Any, own: Tree, _: None) -> ModeratedT:
     variance, df = _scale_and_df(law, None, None)
-    se = jnp.where(own[1] > 0, own[1], jnp.nan) * jnp.sqrt(variance)
+    df = jnp.where(df > own[2], own[2], df)
+    se = own[1] * jnp.sqrt(variance)
     t = own[0] / se
     return ModeratedT(t, df, 2 * student_tails(jnp.abs(t), df)[1], se)
 
 
 def _moderated_t(
-    prior: ScaledInvChi2, data: VarianceData, effects: Array, unscaled_se: Array
+    prior: ScaledInvChi2, data: VarianceData, effects: Array, unscaled_se: Array, *, fitted: bool
 ) -> ModeratedT:
-    xp = namespace()
-    effects, unscaled_se = fetch((effects, unscaled_se))
-    bad = xp.isinf(effects) if data.missing == "omit" else ~xp.isfinite(effects)
+    xp, (effects, unscaled_se, rows) = namespace(), fetch((effects, unscaled_se, data._rows()))
     usable = (unscaled_se > 0) & (unscaled_se < xp.inf)
+    bad, omitted = ~xp.isfinite(effects), xp.asarray(False)
+    if data.missing == "omit":
+        bad, omitted = xp.isinf(effects), xp.isnan(effects + unscaled_se + sum(rows.columns))
     checks = (
         Check(bad, "effects", "is not finite"),
-        Check(~usable, "unscaled_se", "is not a finite number > 0"),
+        Check(~usable & ~omitted, "unscaled_se", "is not a finite number > 0"),
     )
     passes(checks, "row")
-    return summarise(prior, data, (effects, unscaled_se), None, summary=_test, width=32)
+    most = xp.asarray(xp.inf)
+    if fitted:  # An estimated prior holds no more degrees of freedom than the rows behind it.
+        df = xp.where(data._observed(*rows.columns), rows.columns[1], 0.0)
+        most = xp.maximum(xp.where(rows.weights > 0, rows.weights, 0.0) @ df, df)
+    own = effects, xp.where(usable, unscaled_se, xp.nan), most
+    return summarise(prior, data, own, None, summary=_test, width=32)

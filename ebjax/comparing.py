@@ -1,6 +1,5 @@
 """Choosing between families by how well their fits predict units that they have not seen."""
 
-import numbers
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -8,19 +7,20 @@ from typing import Any
 import jax
 import numpy as np
 
+from ._numerics.arrays import as_count
 from ._numerics.precision import in_float64
 from ._numerics.pytree import Array
 from ._numerics.staging import is_traced
 from ._numerics.warning import warn
 from .data.base import Data, check_data
+from .data.examining import examined
 from .dist import Distribution
 from .families import Family
 from .families.pilot import usable_weights
 from .posterior.bayes import FAR, for_each_unit
-from .solvers.base import checked_tol
+from .solvers.base import DEFAULT_TOL, checked_tol
 from .solvers.status import Status
 
-_TOL = 1e-8
 # Up to this many units are dealt out like cards. With more, chance evens the folds out.
 _DEALT = 2**22
 _MOST_UNITS = 2**53
@@ -56,13 +56,14 @@ def compare(
     """
     check_data(data)
     labelled = _labelled(families)
-    for name, value, least in ("folds", folds, 2), ("seed", seed, 0):
-        if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:
-            raise ValueError(f"{name} must be a whole number >= {least}, not {value!r}")
+    folds, seed = as_count("folds", folds, 2), as_count("seed", seed, 0)
     if is_traced(data, list(labelled.values())):
         raise ValueError("compare needs concrete input; call it outside jit, vmap and grad")
+    data, coarse = examined(data, ())
     data = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), data)
     data._raise_for_bad_rows(fitting=True)
+    if coarse:
+        warn(Status.COARSE_INPUT.message)
     weights = in_float64(_usable_weights, data, like=data)
     units = np.ceil(weights).sum()
     if units < folds:
@@ -72,7 +73,7 @@ def compare(
 
     trials = [_Trial(label, family) for label, family in labelled.items()]
     counts = []
-    for held in _held_out(weights, int(folds), np.random.default_rng(seed)):
+    for held in _held_out(weights, folds, np.random.default_rng(seed)):
         rows = np.flatnonzero(held)
         counts.append(held[rows])
         for trial in trials:
@@ -143,7 +144,8 @@ class _Trial:
     def score(self, training: Data, rows: Array) -> None:
         """Fit to `training`, in which held-out units have no weight, and score `rows`."""
         try:
-            found = self._family._estimate(training, None, checked_tol(_TOL), None)
+            fitted = examined(training, self._family._covariates(training))[0]
+            found = self._family._estimate(fitted, None, checked_tol(DEFAULT_TOL), None)
             scores, far = in_float64(_log_densities, found.prior, training, like=training)
         except ValueError as error:
             where = f"{self.label!r} fails on these data, with fold {len(self.scores)} held out"

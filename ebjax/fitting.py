@@ -5,30 +5,36 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, NamedTuple
 
+import jax
 import numpy as np
 
 from ._numerics import progress as progress_bar
 from ._numerics.arrays import as_number
+from ._numerics.devices import to_host
+from ._numerics.labels import check_coordinates, shared_labels
 from ._numerics.precision import in_float64
 from ._numerics.pytree import Array, Record, Tree
 from ._numerics.staging import is_traced
 from .data import MultivariateNormalData, NormalData, StudentData
 from .data.base import Data
 from .data.batches import from_batches
+from .data.examining import examined
 from .decisions.predictive import SPIKE_FAMILIES, predictive_of
 from .decisions.tables import MARGIN, Question, selected, tabulated
 from .describing import described
 from .dist import Distribution, Normal
 from .families import NPMLE, Adaptive, Custom, Family
-from .families.base import Flags
+from .families.base import Flags, Unavailable
 from .posterior import Posterior, posterior
 from .posterior.passes import check_pair
-from .solvers.base import Solver, announce, checked_tol
+from .solvers.base import DEFAULT_TOL, Solver, announce, checked_tol
+from .solvers.status import Status
 
 _COLUMNS = "mean", "sd", "lower", "upper", "lfsr", "lfdr", "svalue", "qvalue", "error_rate"
 _DATA_FREE = (
-    "which this fit lacks, since it was stored in format 1 or has been through jit, vmap or "
-    "jax.tree.map; fit again, and pass fit.detached() into or out of any transformation"
+    "which this fit lacks, since it was stored in format 1, has been through jit, vmap or "
+    "jax.tree.map, or had data beyond 1e±140; fit again, and pass fit.detached() into or out of "
+    "any transformation"
 )
 
 
@@ -47,7 +53,7 @@ class Fit(Record):
     - `unidentified`: those that the likelihood does not depend on, whose values mean nothing.
     - `family`: the family's name.
     - `units`: N, the total weight of the fitted units.
-    - `noise`: their typical standard error, on the model's variance-stabilised scale.
+    - `noise`: their typical standard error, on the model's variance-stabilised scale; or 0.
 
     `print(fit)` shows these for a reader.
     """
@@ -71,6 +77,7 @@ class Fit(Record):
 
     # Kept out of the pytree, so that no transformation copies the data.
     _source: ClassVar["_Source | None"] = None
+    _coordinate_labels: ClassVar[list[Any] | None] = None
 
     def _shown(self) -> dict[str, Any]:
         optional = "parameters", "boundary", "unidentified"
@@ -94,13 +101,15 @@ class Fit(Record):
         It computes `predictive` and the standard errors now. Saving, pickling and copying do this.
         """
         if self._source is None:
-            return self._replace()
+            return self._replace(_coordinate_labels=self._coordinate_labels)
         errors = predictive = None
-        with contextlib.suppress(ValueError):  # Mixture weights have none.
+        with contextlib.suppress(Unavailable):
             errors = self.standard_errors()
-        with contextlib.suppress(ValueError):  # Data past its limits; the rates raise either way.
+        with contextlib.suppress(Unavailable):  # The rates raise either way.
             predictive = None if self.family == "Adaptive" else self.predictive
-        return self._replace(_predictive=predictive, _errors=errors)
+        return self._replace(
+            _predictive=predictive, _errors=errors, _coordinate_labels=self._coordinate_labels
+        )
 
     @property
     def predictive(self) -> Distribution:
@@ -126,6 +135,7 @@ class Fit(Record):
 
     def posterior(self, data: Any) -> Any:
         """The posterior of fitted or new units: `ebjax.posterior(self.prior, data)`."""
+        self._check_coordinates(data)
         return posterior(self.prior, data, _fitted=True)
 
     def interval(self, data: Data, level: Any = 0.95) -> tuple[Array, Array]:
@@ -173,12 +183,15 @@ class Fit(Record):
                     zip(_COLUMNS, (post.mean(), post.sd(), *post.interval(level)), strict=False)
                 )
                 columns = itertools.product(range(data.x.shape[1]), parts)
+                parts = parts if is_traced(parts) else jax.tree.map(_as_column, parts)
                 return {f"{name}_{j}": parts[name][:, j] for j, name in columns}
             own, asked, lfdr = None, Question(), False
         else:
             given = {"null": null, "above": above, "below": below, "margin": margin}
             own, asked, lfdr = self._question(data, **given)
-        table = in_float64(tabulated, post.prior, own, data, level, asked, like=data, lfdr=lfdr)
+        table = in_float64(
+            tabulated, post.prior, own, data, level, asked, like=_like(data), lfdr=lfdr
+        )
         return {name: table[name] for name in _COLUMNS if name in table}
 
     def select(
@@ -194,7 +207,7 @@ class Fit(Record):
 
         The claim about each unit is θ > `above`, or θ < `below`. With both, it is that θ lies
         between them if `above < below`, and otherwise that one of the two holds. Units with equal
-        data are taken or left together, and omitted rows are left.
+        data are taken or left together, and rows without data are left.
 
         A narrow cluster of the prior within `margin` of a unit's standard errors from a threshold
         counts against the claim, since a small bias or an understated error would look the same.
@@ -213,7 +226,9 @@ class Fit(Record):
         own, asked, _ = self._question(
             post.data, null=None, above=above, below=below, margin=margin
         )
-        return in_float64(selected, fdr, post.prior, own, post.data, None, asked, like=post.data)
+        return in_float64(
+            selected, fdr, post.prior, own, post.data, None, asked, like=_like(post.data)
+        )
 
     def standard_errors(self) -> Tree:
         """The standard error of each estimated parameter, from the objective's Hessian.
@@ -229,8 +244,13 @@ class Fit(Record):
             raise ValueError(f"this {self.family} fit has no standard errors")
         return self._errors
 
+    def _check_coordinates(self, data: Any) -> None:
+        if isinstance(data, MultivariateNormalData):
+            check_coordinates({"the fitted data": self, "data": data})
+
     def _reported(self, data: Data) -> Posterior:
         data = from_batches(data)
+        self._check_coordinates(data)
         check_pair(self.prior, data)
         return Posterior(self.predictive, data, _fitted=True)
 
@@ -269,6 +289,15 @@ class Fit(Record):
         )
 
 
+def _like(data: Data) -> Data | None:
+    """Tables and masks are for data frames, so concrete ones are NumPy arrays."""
+    return data if is_traced(data) else None
+
+
+def _as_column(values: Array) -> Array:
+    return np.asarray(to_host(values), np.float64)
+
+
 class _Source(NamedTuple):
     data: Data
     errors: Callable[[], Tree]
@@ -280,7 +309,7 @@ def fit(
     *,
     init: Any = None,
     solver: Solver | None = None,
-    tol: float = 1e-8,
+    tol: float = DEFAULT_TOL,
     progress: bool | None = None,
 ) -> Fit:
     """Estimate the prior G of θ by maximising the marginal likelihood of `data` over `family`.
@@ -316,9 +345,14 @@ def fit(
     start = init
     if isinstance(init, Fit):
         start = init.parameters if isinstance(family, Custom) else init.prior
+    shared_labels({"data": data, "family": family})
+    labels = getattr(data, "_coordinate_labels", None)
     with progress_bar.shown(progress):
+        data, coarse = examined(data, family._covariates(data))
         *found, report, errors = family._estimate(data, start, checked_tol(tol), solver)
-    report = report._replace(status=announce(report.status, report.gap))
+    coarse &= report.converged
+    status = coarse * Status.COARSE_INPUT.value + ~coarse * report.status
+    report = report._replace(status=announce(status, report.gap))
     fields = dict(zip(Fit._fields[:3], found, strict=True)) | report._asdict()
     fields |= {"family": type(family).__name__, "_predictive": None, "_errors": None}
-    return Fit(**fields, _source=_Source(data, errors))
+    return Fit(**fields, _source=_Source(data, errors), _coordinate_labels=labels)

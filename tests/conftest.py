@@ -7,8 +7,9 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--thorough"):
-        items[:] = [item for item in items if "thorough" not in item.keywords]
+    for item in items:
+        if item.get_closest_marker("thorough") and not config.getoption("--thorough"):
+            item.add_marker(pytest.mark.skip(reason="needs --thorough"))
 
 
 @pytest.fixture(params=[False, True], ids=["x32", "x64"])
@@ -18,10 +19,16 @@ def x64(request):
         yield request.param
 
 
-@pytest.fixture(scope="module")
-def quick_compilation():
-    """For tests whose time is nearly all compilation. No later test gets the slower code."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
-    jax.clear_caches()
+@pytest.fixture
+def compilations(caplog):
+    """A function that counts the compilations since its last call."""
+
+    def count():
+        found = sum(record.getMessage().startswith("Compiling") for record in caplog.records)
+        caplog.clear()
+        return found
+
+    # A context manager would not reach the threads that run passes.
+    jax.config.update("jax_log_compiles", True)
+    yield count
+    jax.config.update("jax_log_compiles", False)

@@ -18,7 +18,6 @@ from numpy.testing import assert_allclose  # noqa: E402
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_enable_x64", TASK != "explicit")
-jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_num_cpu_devices", 2 if CLUSTER else 4)
 if CLUSTER:
     address, rank = CLUSTER

@@ -10,7 +10,6 @@ from scipy import special, stats
 import ebjax as eb
 
 F = eb.families
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 thorough = pytest.mark.thorough
 
 

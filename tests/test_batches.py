@@ -19,7 +19,6 @@ SE, Z = np.exp(0.3 * rng.normal(size=N)), rng.normal(size=(N, 2))
 X = rng.normal(2 * rng.standard_t(8, N) * (rng.random(N) < 0.4) + 0.3 * Z[:, 0], SE)
 CUTS = [0, 0, 7, 9000, 9001, 33_000, N]
 PARTS = list(map(slice, CUTS, CUTS[1:]))
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 
 @pytest.fixture(autouse=True)

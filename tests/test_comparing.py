@@ -12,7 +12,6 @@ import ebjax as eb
 from ebjax.comparing import _held_out, compare
 from ebjax.families import NPMLE, Gamma, Normal
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 X = np.random.default_rng(0).normal(1, 2, 12)
 
 

@@ -16,9 +16,6 @@ from ebjax.dist.inverse_chi2 import InverseChi2BySpread, ScaledInvChi2
 from ebjax.posterior.conjugate_pairs import binomial_beta, poisson_gamma, variance_inverse_chi2
 
 gamma, inverse_chi2 = GammaByMean._unchecked, InverseChi2BySpread._unchecked
-QUICK = {"xla_backend_optimization_level": 0}
-if jax.__version_info__ < (0, 11):
-    QUICK["xla_cpu_use_fusion_emitters"] = False
 SPREADS = [0.0, 1e-9, -1e-4, 0.02, 8**-0.5, -1.0, 3.0, 100.0]
 
 
@@ -32,10 +29,8 @@ def precise():
         yield
 
 
-def table(function, cases, *, optimised=False):
-    """Compiling takes most of the time, so only tests of rounding have it done in full."""
-    options = None if optimised else QUICK
-    run = jax.jit(jax.vmap(function), compiler_options=options)
+def table(function, cases):
+    run = jax.jit(jax.vmap(function))
     return jax.tree.map(np.asarray, run(*np.array(cases, float).T))
 
 
@@ -118,7 +113,6 @@ def test_log_marginal_and_its_derivatives(pair, prior, exact, rows, spreads):
     found = table(
         jet(lambda centre, spread, *row: pair(prior(centre, spread), *row)[0]),
         cases,
-        optimised=True,
     )
     for case, value, gradient, hessian in zip(cases, *found, strict=True):
         truth = exact_jet(exact, case)
@@ -174,9 +168,7 @@ def test_hessian_at_equal_shapes():
         return jax.vmap(lambda k: binomial_beta(law, k, 10.0)[0])(jnp.arange(1.0, 10, 2)).sum()
 
     expected = [[-4.086126036, 2.790160970], [2.790160970, -4.086126036]]
-    np.testing.assert_allclose(
-        jax.jit(jax.hessian(total), compiler_options=QUICK)(jnp.ones(2)), expected, rtol=1e-9
-    )
+    np.testing.assert_allclose(jax.jit(jax.hessian(total))(jnp.ones(2)), expected, rtol=1e-9)
 
 
 def test_derivatives_at_a_mean_of_zero():

@@ -13,7 +13,6 @@ from scipy import integrate, stats
 import ebjax as eb
 from ebjax import dist
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 PRIORS = {
     "normal": (dist.Normal(1, 2), stats.norm(1, 2)),
     "laplace": (dist.Laplace(1, 2), stats.laplace(1, 2)),

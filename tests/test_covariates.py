@@ -16,7 +16,6 @@ from ebjax import Linear, dist
 from ebjax import families as F
 from ebjax.solvers import Gradient
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 FREE = {
     "normal": ["loc", "scale"],
     "gamma": ["mean", "shape"],

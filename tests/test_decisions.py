@@ -15,7 +15,6 @@ import ebjax as eb
 
 F = eb.families
 SCHOOLS = eb.NormalData([28, 8, -3, 7, -1, 1, 18, 12], [15, 10, 16, 11, 9, 11, 10, 18])
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 
 def effects(rng, shape, size):

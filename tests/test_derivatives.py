@@ -11,7 +11,6 @@ import ebjax as eb
 from ebjax import Linear, dist
 from ebjax import families as F
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 N = 150
 GRID = np.linspace(-7, 7, 29)
 Z = np.random.default_rng(5).normal(size=(N, 2))

@@ -12,7 +12,6 @@ import ebjax
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted(page.stem for page in ROOT.glob("docs/*.md") if b"```python" in page.read_bytes())
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])

@@ -15,7 +15,6 @@ from ebjax._numerics.closure import Closure
 from ebjax._numerics.precision import in_float64
 from ebjax._numerics.roughness import rough_points
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 X, SE = np.array([0.3, -2.0, 5.0, 40.0, 11.9]), np.array([0.5, 1.0, 30.0, 2.0, 0.01])
 KEPT = 100 / (100 + SE**2)
 EXACT = stats.norm(KEPT * X, KEPT**0.5 * SE)

@@ -14,7 +14,6 @@ from ebjax import dist
 from ebjax import families as F
 from ebjax.solvers import EM, Gradient, Newton
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 SMOOTH = {
     "normal": ("normal", F.Normal()),
     "gamma": ("poisson", F.Gamma()),

@@ -42,7 +42,6 @@ NORMAL_CASES = {
     "weightless": (NormalData(np.r_[X, 1e300], weights=np.r_[np.ones(5), 0]), *PLAIN),
     "variance equal to the noise": (NormalData([-1.0, 1]), 0, 0, -2.837877066),
 }
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 
 @pytest.mark.parametrize("solver", [None, Newton()], ids=["default", "newton"])

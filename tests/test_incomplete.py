@@ -11,9 +11,6 @@ from scipy import integrate, special, stats
 
 from ebjax._numerics.incomplete import beta_tails, gamma_tails, student_tails
 
-QUICK = {"xla_backend_optimization_level": 0}
-if jax.__version_info__ < (0, 11):
-    QUICK["xla_cpu_use_fusion_emitters"] = False
 SHAPES = [1e-4, 0.03, 0.5, 1.0, 2.5, 8.0, 39.9, 40.0, 300.0, 1e4]
 LEVELS = [1e-290, 1e-40, 1e-6, 0.01, 0.1, 0.2, 0.3, 0.4, 0.5]
 
@@ -24,10 +21,8 @@ def precise():
         yield
 
 
-def table(function, cases, *, optimised=False):
-    """Compiling takes most of the time, so only tests of rounding have it done in full."""
-    options = None if optimised else QUICK
-    run = jax.jit(jax.vmap(function), compiler_options=options)
+def table(function, cases):
+    run = jax.jit(jax.vmap(function))
     return jax.tree.map(np.asarray, run(*np.array(cases, float).T))
 
 
@@ -40,7 +35,7 @@ def test_gamma_tails_match_scipy():
     cases = [(a, a, inverse(a, q)) for a in SHAPES for q in LEVELS for inverse in inverses]
     cases += [(a, a, a + step) for a in SHAPES for step in (0, 1.49, 1.51)]
     a, _, x = np.array([case for case in cases if case[2] > 1e-300]).T
-    below, above = table(gamma_tails, np.c_[a, a, x], optimised=True)
+    below, above = table(gamma_tails, np.c_[a, a, x])
     np.testing.assert_allclose(below, special.gammainc(a, x), rtol=1e-10)
     assert np.all(abs(above / special.gammaincc(a, x) - 1) < 1e-10 + 1e-13 / a)
 
@@ -91,7 +86,7 @@ def test_huge_shapes():
         both = gamma_tails(size, 1.0, x), beta_tails(size, 0.25, 0.75, t)
         return jnp.stack([jnp.where(z < 0, *tails) for tails in both])
 
-    np.testing.assert_allclose(table(outer, cases, optimised=True), truths, rtol=1e-10)
+    np.testing.assert_allclose(table(outer, cases), truths, rtol=1e-10)
 
 
 def test_student_tails_match_scipy():

@@ -13,7 +13,6 @@ import ebjax as eb
 from ebjax import MultivariateNormalData as Data
 from ebjax.families import NPMLE, MultivariateNormal
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 thorough = pytest.mark.thorough
 
 

@@ -18,7 +18,7 @@ def cells_of(path, kind):
 
 
 @pytest.fixture
-def run(monkeypatch, quick_compilation):
+def run(monkeypatch):
     """Runs a notebook with other values for the sizes in its first cell, and gives its names.
 
     It leaves out any cell that holds the text `without`.
@@ -41,7 +41,7 @@ def run(monkeypatch, quick_compilation):
 
 
 @pytest.mark.parametrize("units", ["1200", pytest.param("1_000_000", marks=pytest.mark.thorough)])
-def test_quickstart_lowers_both_errors(capsys, quick_compilation, units):
+def test_quickstart_lowers_both_errors(capsys, units):
     source = (FOLDER / "quickstart.py").read_text("utf-8")
     assert source.count("1_000_000") == 1
     exec(source.replace("1_000_000", units), {})

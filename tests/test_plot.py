@@ -16,7 +16,6 @@ from scipy import stats
 import ebjax as eb
 from ebjax import dist, families, plot
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 thorough = pytest.mark.thorough
 X = np.array([-2.0, -1, 0, 1, 4])
 

@@ -34,10 +34,9 @@ def float64():
 
 
 def over(function, *tables):
-    """`function` of each row of the tables. Compilation is nearly all the cost of these tests."""
-    quick = {"xla_backend_optimization_level": 0}
+    """`function` of each row of the tables."""
     tables = [np.array(table, float) for table in tables]
-    return jax.tree.map(np.array, jax.jit(jax.vmap(function), compiler_options=quick)(*tables))
+    return jax.tree.map(np.array, jax.jit(jax.vmap(function))(*tables))
 
 
 def with_derivatives(function):

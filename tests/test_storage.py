@@ -17,7 +17,6 @@ import ebjax as eb
 from ebjax import dist, families
 from ebjax.storage import kinds, load, save
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 thorough = pytest.mark.thorough
 STORED = Path(__file__).parent / "stored" / "version1.json"
 RNG = np.random.default_rng(0)

@@ -15,7 +15,6 @@ sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
 import likelihoods as lk
 import sweep
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 QUICK = ["normal NPMLE()", "poisson Gamma()"]
 NAMES = [pair.title for pair in sweep.PAIRS]
 

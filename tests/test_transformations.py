@@ -174,17 +174,19 @@ def test_a_stopped_fit_is_held_constant():
     assert_allclose(jax.grad(loss)(X), variance, rtol=1e-5)
 
 
-def test_a_new_size_compiles_nothing(caplog):
+def test_a_new_size_compiles_nothing(compilations):
     def run(n):
         data = eb.NormalData(*simulate("normal", n)[1])
         eb.marginal_log_prob(Discrete([-1, 1], [0.5, 0.5]), eb.NormalData(data.x, 9))
         eb.fit(data, eb.families.NPMLE())
 
     run(700)
-    with jax.log_compiles():
-        run(701)
-        run(913)
-    assert "Compiling" not in caplog.text
+    compilations()
+    run(701)
+    run(913)
+    assert compilations() == 0
+    eb.marginal_log_prob(Discrete([0], [1]), eb.CustomData(lambda t, x: jnp.cbrt(t - x), X))
+    assert compilations() > 0
 
 
 def test_a_sparse_prior_under_jit_keeps_the_derivative_of_its_zero_weights():

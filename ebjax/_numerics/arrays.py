@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import math
+import numbers
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -11,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from .columns import aligned, is_mapped
+from .labels import column_labels
 from .pytree import Array
-from .staging import is_eager
+from .staging import is_eager, is_traced
 
 
 class Check(NamedTuple):
@@ -21,8 +23,11 @@ class Check(NamedTuple):
     failed: Array
     argument: str
     cause: str
+    values: Array = None  # to quote the entry
 
 
+# By the names of NumPy, pandas and Polars; then Arrow's.
+_FRACTION_BITS = {"bfloat16": 7, "float16": 10, "float32": 23, "halffloat": 10, "float": 23}
 _FIRST_ROW = contextvars.ContextVar("first_row", default=0)
 
 
@@ -45,7 +50,10 @@ def raise_first(checks: Iterable[Check], position: str = "row") -> None:
         index, check = min(found, key=lambda pair: pair[0][0])
         row = index[0] + _FIRST_ROW.get() * (position == "row")
         where = f"row {row}, column {index[1]}" if len(index) > 1 else f"{position} {row}"
-        raise ValueError(f"{check.argument}: {where} {check.cause}")
+        quoted = ""
+        if check.values is not None and np.shape(check.values) == np.shape(check.failed):
+            quoted = f" (it is {np.atleast_1d(check.values)[tuple(index)].item()!r})"
+        raise ValueError(f"{check.argument}: {where} {check.cause}{quoted}")
 
 
 def passes(checks: Iterable[Check], position: str = "entry") -> Array:
@@ -73,8 +81,7 @@ def as_array(name: str, values: Any, *, boolean: bool = True, copy: bool = True)
         entries = enumerate(
             (np.asarray(values, object) if array.dtype.kind != "O" else array).ravel()
         )
-        numbers = [_number(name, *entry, boolean) for entry in entries]
-        array = np.reshape(numbers, array.shape)
+        array = np.reshape([_number(name, *entry, boolean) for entry in entries], array.shape)
     array = _aligned_copy(array) if copy else np.asarray(array, np.float64).view()
     array.flags.writeable = False
     return array
@@ -90,14 +97,13 @@ def as_column(name: str, values: Any, *, boolean: bool = True) -> Array:
 
 def as_table(name: str, values: Any) -> tuple[Array, tuple[str, ...] | None]:
     """An N by p array from an array, a series, a data frame or a dict; and its column names."""
-    labels = list(values) if isinstance(values, dict) else getattr(values, "columns", None)
+    labels = column_labels(values)
     if labels is None:
         array, label = as_column(name, values), getattr(values, "name", None)
         if array.ndim not in (1, 2):
             raise ValueError(f"{name} has shape {array.shape}; it needs (N, p)")
         named = isinstance(label, str) and label
         return array if array.ndim == 2 else array[:, None], (str(label),) if named else None
-    labels = getattr(values, "column_names", labels)
     names = tuple(map(str, labels))
     if not names or len(set(names)) < len(names):
         raise ValueError(f"{name} needs columns with different names, not {names}")
@@ -121,6 +127,40 @@ def as_number(name: str, value: Any) -> Array:
     return array
 
 
+def as_count(name: str, value: Any, least: int) -> int:
+    """An option that is a whole number, of any numeric type."""
+    concrete = isinstance(value, np.ndarray | jax.Array) and not is_traced(value)
+    number = value.item() if concrete and not value.ndim else value
+    if isinstance(number, numbers.Real) and not isinstance(number, bool | numbers.Integral):
+        number = float(made_whole(np.float64(number)))
+        number = int(number) if number.is_integer() else None
+    if isinstance(number, bool) or not isinstance(number, numbers.Integral) or int(number) < least:
+        raise ValueError(f"{name} must be a whole number >= {least}, not {value!r}")
+    return int(number)
+
+
+def made_whole(array: Array) -> Array:
+    """With whole numbers for entries within four float32 roundings of one, such as 0.29 * 100."""
+    if not jnp.issubdtype(array.dtype, jnp.floating) or is_mapped(array):
+        return array
+    xp, nearest = jnp if isinstance(array, jax.Array) else np, array.round()
+    if xp is np and (nearest == array).all():
+        return array
+    with np.errstate(invalid="ignore"):
+        near = abs(array - nearest) <= xp.clip(2.0**-21 * abs(nearest), 2.0**-21, 0.25)
+        if xp is jnp:  # The derivative stays that of the entry.
+            return array + jax.lax.stop_gradient(jnp.where(near, nearest - array, 0))
+    return as_array("", np.where(near, nearest + 0.0, array))
+
+
+def resolution(values: Any) -> float:
+    """The relative spacing of the coarsest float type in an array or frame; at least float64's."""
+    kinds = getattr(values, "dtypes", None) if hasattr(values, "columns") else None
+    kinds = [getattr(values, "dtype", getattr(values, "type", ""))] if kinds is None else kinds
+    names = [str(kind).lower().removesuffix("[pyarrow]") for kind in kinds]
+    return max([2.0**-52, *(2.0 ** -_FRACTION_BITS.get(name, 52) for name in names)])
+
+
 def _aligned_copy(array: np.ndarray) -> np.ndarray:
     copy = aligned(array.shape)
     copy[...] = array
@@ -128,14 +168,38 @@ def _aligned_copy(array: np.ndarray) -> np.ndarray:
 
 
 def _unconverted(name: str, values: Any) -> np.ndarray:
-    if isinstance(values, np.ma.MaskedArray):  # np.asarray would discard the mask.
-        if not values.mask.any():
-            return values.data
-        return np.where(values.mask, np.nan, values.data)
     try:
-        return np.asarray(values)
+        return np.asarray(_unwrapped(values))
     except ValueError as error:
         raise ValueError(f"{name} must be rectangular: {error}") from None
+
+
+def _unwrapped(values: Any) -> Any:
+    """As arrays and lists with None or NaN for missing entries.
+
+    `np.asarray` drops a mask, and reads the nulls of some Arrow types as other entries.
+    """
+    if isinstance(values, np.ma.MaskedArray):
+        return np.where(values.mask, np.nan, values.data) if values.mask.any() else values.data
+    if hasattr(values, "column_names"):
+        return np.stack([_unwrapped(column) for column in values.columns], axis=-1)
+    if hasattr(values, "as_py"):
+        return values.as_py()
+    if hasattr(getattr(values, "type", None), "value_type"):
+        values = values.to_pylist()
+    if not isinstance(values, list | tuple):
+        values = np.asarray(values)
+        if values.dtype != object or values.ndim != 1:
+            return values
+    if not any(hasattr(kind, "__len__") or hasattr(kind, "as_py") for kind in _types(values)):
+        return values
+    rows = [None if row is None else _unwrapped(row) for row in values]
+    shape = np.shape(next((row for row in rows if row is not None), None))
+    return [np.full(shape, None) if shape and row is None else row for row in rows]
+
+
+def _types(values: Any) -> set[type]:
+    return {kind for kind in set(map(type, values)) if not issubclass(kind, str | bytes)}
 
 
 def _number(name: str, row: int, entry: Any, boolean: bool) -> float:

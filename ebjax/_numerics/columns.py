@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -119,6 +120,14 @@ def mapped(array: np.ndarray) -> Column:
     return Column(array.shape, read)
 
 
+class _Cursor(threading.local):
+    """How far one thread has read. An infinite `start` makes it begin again."""
+
+    reader: Iterator[list[np.ndarray]]
+    held: list[np.ndarray]
+    start: float = math.inf
+
+
 class Stream:
     """Columns that arrive together, in batches of any length. It reads them once to count."""
 
@@ -128,9 +137,7 @@ class Stream:
             self._watch.check(self.size, arrays)
             self.size += len(arrays[0])
             self._trailing = [array.shape[1:] for array in arrays]
-        self._reader: Iterator[list[np.ndarray]] = iter(())
-        self._start = self.size
-        self._held: list[np.ndarray] = []
+        self._cursor = _Cursor()
 
     def columns(self) -> list[Column]:
         return [
@@ -139,25 +146,24 @@ class Stream:
         ]
 
     def _read(self, index: int, piece: slice) -> np.ndarray:
-        if piece.start < self._start:
-            self._reader, self._start = _regrouped(self._batches()), -PIECE
-        while self._start < piece.start:
+        at = self._cursor
+        if piece.start < at.start:
+            at.reader, at.start = _regrouped(self._batches()), -PIECE
+        while at.start < piece.start:
             # Any failure leaves the stream to start again.
-            start, self._start = self._start + PIECE, self.size
-            self._held = next(self._reader, [])
-            end = start + (len(self._held[0]) if self._held else 0)
+            start, at.start = int(at.start) + PIECE, math.inf
+            at.held = next(at.reader, [])
+            end = start + (len(at.held[0]) if at.held else 0)
             if end == 0:
                 raise ValueError(
                     "data is used up: it gave no rows on a later pass. A fit reads it several "
                     "times, so pass a list, or a function that starts a new iterator"
                 )
-            if end != min(start + PIECE, self.size) or (
-                end == self.size and next(self._reader, [])
-            ):
+            if end != min(start + PIECE, self.size) or (end == self.size and next(at.reader, [])):
                 raise ValueError(f"{CHANGED}: it no longer has {self.size} rows")
-            self._watch.check(start, self._held)
-            self._start = start
-        return self._held[index]
+            self._watch.check(start, at.held)
+            at.start = start
+        return at.held[index]
 
 
 def _regrouped(batches: Iterable[list[np.ndarray]]) -> Iterator[list[np.ndarray]]:

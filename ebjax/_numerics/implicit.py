@@ -82,7 +82,7 @@ def solve_implicitly(solve: Solve, rule: Rule, *inputs: Tree, like: Tree, **stat
     """
     call = partial(in_float64, _solved, solve=solve, rule=rule, **static)
     if not is_traced(inputs):
-        return call(*inputs, like=like)
+        return call(*inputs, like=like, wide=True)
     given = [leaf for leaf in jax.tree.leaves(like) if isinstance(leaf, jax.Array)]
     typed = [
         any(leaf is other for other in given) if given else is_traced(leaf)

@@ -17,10 +17,12 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from .blas import one_thread
 from .columns import Column, is_mapped, mapped
 from .devices import (
     by_unit,
     on_host,
+    replicated,
     result_sharding,
     to_host,
     units_in,
@@ -28,22 +30,28 @@ from .devices import (
     without_explicit_axes,
 )
 from .pytree import Array, Tree
-from .staging import default_device, float64_scope, is_traced, running
+from .staging import KEPT_PROGRAMS, default_device, float64_scope, is_traced, running
 
 T = TypeVar("T")
 Flat = Callable[..., list[Array]]
 
-_cached = functools.lru_cache(maxsize=512)
+_cached = functools.lru_cache(maxsize=KEPT_PROGRAMS)
 
 
 def in_float64(
-    function: Callable[..., T], *args: Tree, like: Tree, staged: bool = False, **static: Any
+    function: Callable[..., T],
+    *args: Tree,
+    like: Tree,
+    staged: bool = False,
+    wide: bool = False,
+    **static: Any,
 ) -> T:
     """Return `function(*args, **static)`, computed in float64.
 
     Results are NumPy float64 unless `like` holds a JAX array or `args` a tracer; then they are
     JAX arrays of its float type, on its device. `function` and `static` must be hashable.
-    A `staged` function is traced even for concrete `args`.
+    A `staged` function is traced even for concrete `args`. Concrete results that are `wide` are
+    never rounded to float32: they stay where `function` left them, as NumPy arrays on the host.
     """
     arrays = [leaf for leaf in jax.tree.leaves(like) if isinstance(leaf, jax.Array)]
     if staged or is_traced(args):
@@ -60,7 +68,9 @@ def in_float64(
 
     dtype = _float_type(arrays) if arrays else np.dtype(np.float64)
     device, sharding = _local_device(arrays), by_unit(arrays)
-    with jax.core.eval_context(), float64_scope(), running(eagerly=True):
+    if wide and dtype != np.float64:
+        dtype, sharding, arrays = np.dtype(np.float64), None, []
+    with jax.core.eval_context(), float64_scope(), running(eagerly=True), one_thread():
         with jax.set_mesh(None), jax.default_device(device), np.errstate(all="ignore"):
             result = function(*jax.tree.map(_widen_concrete, args), **static)
             result = jax.tree.map(lambda leaf: _narrow(leaf, dtype), result)
@@ -70,7 +80,7 @@ def in_float64(
                 lambda leaf: _placed(leaf, result_sharding(leaf.shape, sharding, units)), result
             )
         if not arrays:
-            return jax.tree.map(_to_numpy, result)
+            return jax.tree.map(lambda a: a if wide and not on_host(a) else _to_numpy(a), result)
         return jax.tree.map(lambda leaf: _placed(leaf, device), result)
 
 
@@ -84,7 +94,14 @@ def _placed(leaf: Array, where: Any) -> Array:
 
 
 def _bind(function: Flat, *leaves: Array) -> list[Array]:
-    return list(_call.bind(*leaves, function=function))
+    """Inside `jax.shard_map`, all inputs and results vary over each axis that any input does."""
+    own = [jax.typeof(leaf).manual_axis_type.varying for leaf in leaves]
+    axes = frozenset().union(*own)
+    alike = (
+        jax.lax.pcast(leaf, tuple(axes - varying), to="varying") if varying != axes else leaf
+        for leaf, varying in zip(leaves, own, strict=True)
+    )
+    return list(_call.bind(*alike, function=function))
 
 
 def _local_device(arrays: Sequence[Array]) -> Any:
@@ -173,10 +190,21 @@ def _shapes(*args: Any, function: Flat) -> list[jax.core.ShapedArray]:
     specs = [jax.ShapeDtypeStruct(arg.shape, arg.dtype) for arg in args]
     with float64_scope():
         results = _jitted(function).eval_shape(*specs)
-    return [jax.core.ShapedArray(result.shape, result.dtype) for result in results]
+    if not args or not args[0].manual_axis_type.varying:
+        return [jax.core.ShapedArray(result.shape, result.dtype) for result in results]
+    mesh, axes = args[0].sharding.mesh, args[0].manual_axis_type
+    options: Any = {"sharding": replicated(mesh), "manual_axis_type": axes}
+    return [jax.core.ShapedArray(result.shape, result.dtype, **options) for result in results]
+
+
+def _plain(aval: Any) -> jax.core.ShapedArray:
+    """The type on one device. The function runs there alone, and need not track what varies."""
+    varying = aval.manual_axis_type.varying
+    return jax.core.ShapedArray(aval.shape, aval.dtype) if varying else aval
 
 
 def _lower(context: Any, *args: Any, function: Flat) -> Any:
+    context = context.replace(avals_in=list(map(_plain, context.avals_in)))
     with float64_scope():
         return mlir.lower_fun(_evaluate, multiple_results=True)(context, *args, function=function)
 

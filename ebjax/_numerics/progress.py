@@ -13,14 +13,17 @@ _DELAY_SECONDS = 2.0
 @contextlib.contextmanager
 def shown(progress: bool | None) -> Iterator[None]:
     """Show a bar always (True), never (False), or on a terminal once a fit proves long (None)."""
-    if not (sys.stderr.isatty() if progress is None else progress):
+    stream = sys.stderr
+    if stream is None or getattr(stream, "closed", False):
+        progress = False
+    if not (hasattr(stream, "isatty") and stream.isatty() if progress is None else progress):
         yield
         return
     from tqdm import tqdm
 
     delay = 0.0 if progress else _DELAY_SECONDS
     with tqdm(desc="ebjax", unit=" rows", unit_scale=True, delay=delay, leave=False) as bar:
-        token = _BAR.set(bar)
+        token = _BAR.set(None if bar.disable else bar)
         try:
             yield
         finally:

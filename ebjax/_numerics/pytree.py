@@ -14,11 +14,15 @@ Tree = Any
 class Record:
     """Attributes annotated in the class body are its fields; those in `_static` are not leaves.
 
-    Unflattening bypasses `__init__`, so constructors may validate.
+    Unflattening bypasses `__init__`, so constructors may validate. Records with equal concrete
+    values are equal.
     """
 
     _static: ClassVar[tuple[str, ...]] = ()
     _fields: ClassVar[tuple[str, ...]] = ()
+
+    # The row labels of the arguments, if they had any. No transformation keeps them.
+    _labels: ClassVar[Any] = None
 
     def __init_subclass__(cls) -> None:
         own = [name for name, kind in cls.__annotations__.items() if "ClassVar" not in str(kind)]
@@ -52,6 +56,15 @@ class Record:
     def __delattr__(self, name: str) -> None:
         raise AttributeError(f"{type(self).__name__} is immutable")
 
+    def __eq__(self, other: object) -> bool:
+        if type(other) is not type(self):
+            return NotImplemented
+        (ours, structure), (theirs, another) = jax.tree.flatten(self), jax.tree.flatten(other)
+        return len({structure, another}) == 1 and all(map(_same, ours, theirs))
+
+    def __hash__(self) -> int:
+        return hash(jax.tree.structure(self))
+
     def _replace(self, **changes: Any) -> Self:
         record = object.__new__(type(self))
         record.__dict__.update({name: getattr(self, name) for name in self._fields}, **changes)
@@ -63,6 +76,13 @@ class Record:
     def __repr__(self) -> str:
         shown = (f"{name}={_describe(value)}" for name, value in self._shown().items())
         return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def _same(a: Any, b: Any) -> bool:
+    if a is b or isinstance(a, jax.core.Tracer) or isinstance(b, jax.core.Tracer):
+        return a is b
+    a, b = np.asarray(a), np.asarray(b)
+    return a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all())
 
 
 def _describe(value: Any) -> str:

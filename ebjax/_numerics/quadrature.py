@@ -34,6 +34,13 @@ _DEAD = 690.0  # a log density this far below the top counts as -inf
 # Fractions of each side's extent. No edge is at the centre, so a kink there shows as an error.
 _SEEDS = np.array([1.0, 0.5437]), np.array([0.2913, 0.7681]), 0.0137
 _AROUND_A_MODE = np.array([-6.1, -1.9, 2.1, 5.9])
+# A scan for further modes. Out to 1e4 widths, its points are 7% of their distance apart, so it
+# tells apart that many evenly spaced ones. It reaches this far in u past the first and its mirror.
+MOST_MODES, _SCANNED, _SCAN_REACH = 8, 256, 40.0
+# A mode lower than this has under 1e-30 of the mass, unless it is far wider.
+_LOW_MODE = 70.0
+# One within this of the top may hold 1e-3 of it, and so cannot be left out.
+_HIGH_MODE = 7.0
 
 
 class Plan(NamedTuple):
@@ -115,7 +122,11 @@ def _panel_nodes(mesh: Mesh, edges: Array, ends: Array) -> tuple[Array, Array]:
 
 
 def find_modes(target: Any, ends: Array, hint: Hint | None) -> Summit:
-    """The modes uphill of 0 and of the hint: first the narrower, of those that hold any mass."""
+    """The modes uphill of 0 and of the hint: first the narrower, of those that hold any mass.
+
+    For a `multimodal` target, the highest that a scan finds follow. If those are too few, the
+    heights are NaN.
+    """
     target, ends, hint = stop_gradient((target, ends, hint))
     starts, steps = jnp.zeros(2), jnp.ones(2)
     if hint is not None:
@@ -127,7 +138,55 @@ def find_modes(target: Any, ends: Array, hint: Hint | None) -> Summit:
 
     room = jnp.maximum(ends[1] - ends[0], 1e-290)
     modes = jax.vmap(from_start)(jnp.clip(starts, ends[0], ends[1]), jnp.minimum(steps, room))
-    held = modes.height >= modes.height.max() - 70
+    if not getattr(target, "multimodal", False):
+        return _narrower_first(modes)
+    first = jax.tree.map(lambda pair: pair[0], _narrower_first(modes))
+    starts, steps, next_height = _scanned_peaks(target, ends, first)
+    further = jax.vmap(from_start)(starts, steps)
+    best = jax.tree.map(lambda values: values[further.height.argmax()], further)
+    modes, further = (
+        _where(m.height >= best.height - _LOW_MODE, m, best) for m in (modes, further)
+    )
+    modes = jax.tree.map(jnp.append, _narrower_first(modes), further)
+    too_many = next_height > modes.height.max() - _HIGH_MODE
+    return modes._replace(height=jnp.where(too_many, jnp.nan, modes.height))
+
+
+def _where(condition: Array, modes: Summit, others: Summit) -> Summit:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), modes, others)
+
+
+def _scanned_peaks(target: Any, ends: Array, first: Summit) -> tuple[Array, Array, Array]:
+    """Starts and steps for the highest peaks of the log density, and the height of the next.
+
+    A narrow mode has a wide peak in the logarithm, whose top is about that of a parabola.
+    """
+    mesh, reach = Mesh(first.place, 3 * first.width, None, None), jnp.abs(first.place) + _SCAN_REACH
+    low, high = coordinate(mesh, jnp.clip(reach * jnp.array([-1.0, 1.0]), ends[0], ends[1]))
+    u = jnp.clip(position(mesh, low + (high - low) * np.linspace(0, 1, _SCANNED))[0], *ends)
+    heights = _visit(target, u)[1]
+    around = jnp.pad(heights, 1, constant_values=-jnp.inf)
+    peak = (heights > around[:-2] + 1e-9 * (1 + jnp.abs(heights))) & (heights >= around[2:])
+    gaps = jnp.diff(u)
+    before, after = jnp.append(gaps[0], gaps), jnp.append(gaps, gaps[-1])
+    rise, fall = (heights - around[:-2]) / before, (around[2:] - heights) / after
+    slope, bend = (rise * after + fall * before), 2 * (rise - fall)
+    move = jnp.where(peak & (bend > 0) & (bend < jnp.inf), slope / bend, 0.0)
+    gain = jnp.where(move == 0, 0.0, move * slope / (before + after) / 2)
+
+    def pick(tops: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
+        index = tops.argmax()
+        return jnp.where(np.arange(_SCANNED) == index, -jnp.inf, tops), (index, tops[index])
+
+    tops = jnp.where(peak, heights + gain, -jnp.inf)
+    index, tops = jax.lax.scan(pick, tops, length=MOST_MODES + 1)[1]
+    found, index = tops[:-1] > -jnp.inf, index[:-1]
+    starts = jnp.where(found, jnp.clip((u + move)[index], *ends), first.place)
+    return starts, jnp.where(found, after[index] / 4, first.width), tops[-1]
+
+
+def _narrower_first(modes: Summit) -> Summit:
+    held = modes.height >= modes.height.max() - _LOW_MODE
     first = held[0] & (~held[1] | (modes.width[0] <= modes.width[1]))
     order = jnp.stack([first, jnp.where(held.all(), ~first, first)])
     return jax.tree.map(lambda pair: jnp.where(order, pair[0], pair[1]), modes)
@@ -167,11 +226,25 @@ def _with_shoulder(modes: Summit, hint: Hint, extent: Array) -> Summit:
     return Summit(place, modes.height, width)
 
 
-def _first_edges(mesh: Mesh, modes: Summit, extent: Array, ends: Array, plan: Plan) -> Array:
+def _around_further(modes: Summit) -> Array:
+    """Edges in u for the modes after the second, or infinity for one that repeats an earlier."""
+    index = np.arange(len(modes.place))
+    near = jnp.abs(modes.place - modes.place[:, None]) <= 3 * modes.width[:, None]
+    repeated = (near & (index < index[:, None])).any(axis=1)
+    edges = modes.place[:, None] + modes.width[:, None] * _AROUND_A_MODE
+    return jnp.where(repeated[:, None], jnp.inf, edges)[2:].ravel()
+
+
+def _first_edges(
+    mesh: Mesh, modes: Summit, extent: Array, ends: Array, plan: Plan, further: Array
+) -> Array:
+    """Those of the `further` edges that are not needed repeat the last."""
     other = jnp.clip(modes.place[1] + modes.width[1] * _AROUND_A_MODE, extent[0], extent[1])
     # A rough integrand may have further modes anywhere in the bulk of the chart.
     bulk = np.array([-8.3, -2.9, -0.9, 1.1, 3.1, 8.3] if plan.rough else [])
-    v = coordinate(mesh, jnp.clip(jnp.concatenate([extent, other, bulk]), ends[0], ends[1]))
+    further = jnp.where(further < extent[1], further, jnp.maximum(extent[1], bulk.max(initial=0)))
+    u = jnp.concatenate([extent, other, bulk, further])
+    v = coordinate(mesh, jnp.clip(u, ends[0], ends[1]))
     reach, (always, spare, middle) = v[:2, None], _SEEDS
     distinct = jnp.abs(modes.place[1] - modes.place[0]) > 3 * modes.width[1]
     extra = jnp.where(distinct, v[2:6], (reach * spare).ravel())
@@ -187,7 +260,7 @@ def _bisect(
     assess: Callable[[Array], tuple[Array, Array]], edges: Array, panels: int
 ) -> tuple[Array, Array]:
     """Edges for `panels`, and each panel's size. `assess` gives sizes and errors by integrand."""
-    spare = panels + 1 - len(edges)
+    spare, empty = panels + 1 - len(edges), (edges[:-1] == edges[-1]).sum()
     sizes, errors = (jnp.pad(part, ((0, 0), (0, spare))) for part in assess(edges))
     edges = jnp.concatenate([edges, jnp.full(spare, edges[-1])])
 
@@ -213,7 +286,7 @@ def _bisect(
         return edges, sizes, errors, shares(sizes, errors), count + 1
 
     def unfinished(state: tuple[Array, ...]) -> Array:
-        return (state[3] @ jnp.ones(panels) > _TOLERANCE) & (state[4] < spare)
+        return (state[3] @ jnp.ones(panels) > _TOLERANCE) & (state[4] < spare + empty)
 
     state = edges, sizes, errors, shares(sizes, errors), jnp.zeros((), int)
     edges, sizes, *_ = jax.lax.while_loop(unfinished, split, state)
@@ -227,8 +300,12 @@ def choose_mesh(
     hint: Hint | None,
     plan: Plan,
     watched: Callable[[Array], Array] | None = None,
+    probes: Array = (),
 ) -> tuple[Mesh, Array]:
-    """A mesh for the density and its product with `watched(θ)`, and the panels' relative masses."""
+    """A mesh for the density and its product with `watched(θ)`, and the panels' relative masses.
+
+    `probes` are values of θ that get an edge.
+    """
     target, ends = stop_gradient((target, ends))
     top = modes.height.max()
     mesh = Mesh(modes.place[0], modes.width[0], None, top)
@@ -253,9 +330,15 @@ def choose_mesh(
         return size, residue * jnp.sqrt(residue / jnp.where(size > 0, size, 1.0))
 
     extent = _extent(weigh, modes, ends, plan.floor)
+    further = _around_further(modes)
+    if len(probes):
+        probed = jax.vmap(target._to_chart)(stop_gradient(probes))
+        further = jnp.append(further, jnp.where(probed > extent[0], probed, jnp.inf))
+    modes = jax.tree.map(lambda values: values[:2], modes)
     if hint is not None:
         modes = _with_shoulder(modes, stop_gradient(hint), extent)
-    edges, masses = _bisect(assess, _first_edges(mesh, modes, extent, ends, plan), plan.panels)
+    edges = _first_edges(mesh, modes, extent, ends, plan, further)
+    edges, masses = _bisect(assess, edges, plan.panels)
     return mesh._replace(edges=edges), masses
 
 
@@ -294,7 +377,7 @@ def evaluate(target: Any, mesh: Mesh, ends: Array, plan: Plan) -> Nodes:
     shift, defined = mesh.top, True
     if plan.rough:  # Where the density is undefined, a mask would not keep NaN out of derivatives.
         height = _visit(stop_gradient(target), stop_gradient(u))[1]
-        shift = height.max()
+        shift = jnp.where(jnp.isnan(mesh.top), jnp.nan, height.max())
         defined = (height >= shift - _DEAD) & (height > -jnp.inf)
         u = jnp.where(defined, u, stop_gradient(jnp.where(height == shift, u, -jnp.inf).max()))
     possible = shift > -jnp.inf
@@ -319,8 +402,8 @@ def expectation(
     result = jax.eval_shape(lambda theta: jnp.asarray(function(theta)), jnp.zeros(()))
     # A function may grow, or vanish outside a far tail, so all representable mass is covered.
     plan = Plan(panels + 32 * min(result.size + 1, 16), rough=True, floor=1e-280)
-    ends = chart_ends(target)
-    mesh, _ = choose_mesh(target, ends, find_modes(target, ends, hint), hint, plan, flat)
+    ends, probes = chart_ends(target), getattr(function, "probes", ())
+    mesh, _ = choose_mesh(target, ends, find_modes(target, ends, hint), hint, plan, flat, probes)
     nodes = evaluate(target, follow(mesh, target, ends, hint, plan), ends, plan)
     theta, weights = nodes.theta.ravel(), (nodes.values * WEIGHTS).ravel() / nodes.sum()
     # Where θ has rounded to an end of the support, the function may be infinite.

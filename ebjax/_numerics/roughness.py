@@ -5,16 +5,37 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
+from .closure import Closure
 from .pytree import Array
 from .quadrature import NODES, TO_LEGENDRE
 from .units import Rows, map_units
 
 # No edge is a round number, at which a kink would show in neither panel.
-_EDGES = 1.0837 * 4.0 ** np.arange(-48, 49)
+_EDGES = 1.0837 * 4.0 ** np.arange(-48, 50)
 _PARTS, _DEEPEST, _MOST_PANELS, _MOST_POINTS = 8, 17, 64, 15
 _TOLERANCE = 1e-13
 # A smooth function is a polynomial, to that tolerance, before its panel is split so often.
 _SMOOTH_DEPTH = 3
+# Three windows. Each number costs the adaptive rule two panels.
+_MOST_NUMBERS = 6
+
+
+class Integrand(Closure):
+    """A function of one θ, with `probes` for a window that is too narrow for a rule to see.
+
+    A window such as 2 < θ < 2.05 or |θ − 1| < 0.01 begins at one of the function's own numbers, or
+    holds one, and is no narrower than the least gap between them. A probe lies just past each.
+    """
+
+    probes: Array
+
+    def __init__(self, function: Callable[[Array], Array]) -> None:
+        super().__init__("f", function, jax.ShapeDtypeStruct((), np.float64))
+        sizes = np.unique([abs(n) for n in self.compared_numbers() if abs(n) < np.inf])
+        points = np.unique(np.r_[-sizes[:_MOST_NUMBERS], sizes[:_MOST_NUMBERS], 0.0])
+        # A threshold alone makes no window.
+        probes = points + 0.37 * np.diff(points).min() if len(sizes) > 1 else np.zeros(0)
+        self.__dict__["probes"] = np.resize(probes, (2 * _MOST_NUMBERS + 1) * bool(len(probes)))
 
 
 def _evaluate(function: Callable[[Array], Array], block: Rows) -> Array:
@@ -32,12 +53,14 @@ def _is_rough(values: Array, sizes: Array) -> Array:
     return (np.abs(TO_LEGENDRE[-2:] @ values).sum(axis=1) > _TOLERANCE * sizes).any(axis=1)
 
 
-def rough_points(function: Callable[[Array], Array]) -> np.ndarray | None:
+def rough_points(function: Integrand) -> np.ndarray | None:
     """In order: 0, and the sharpest points elsewhere. None if the function seems to be 0.
 
     Eager only. A point that this misses costs time, since the rule that uses them checks itself.
     """
-    starts, lengths = np.r_[_EDGES, -_EDGES], 3 * np.r_[_EDGES, -_EDGES]
+    sides = [np.union1d(_EDGES, s * function.probes[s * function.probes > 0]) * s for s in (1, -1)]
+    starts = np.concatenate([edges[:-1] for edges in sides])
+    lengths = np.concatenate([np.diff(edges) for edges in sides])
     values = _values(function, starts, lengths)
     if not values.any():
         return None

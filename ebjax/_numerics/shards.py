@@ -14,7 +14,7 @@ from .rows import Merge, Rows, Step, pad, scan_blocks
 from .staging import compiled, fetch, is_eager
 
 
-@functools.partial(compiled, static_argnames=("step", "block", "size", "sharding"))
+@compiled
 def _scan(
     shared: Tree,
     carry: Tree,

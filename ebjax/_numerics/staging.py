@@ -7,6 +7,7 @@ compiles nothing and allows sizes that follow the data; only the passes over uni
 import contextlib
 import contextvars
 import functools
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -20,6 +21,10 @@ from .pytree import Array, Tree
 T = TypeVar("T")
 
 _EAGER = contextvars.ContextVar("eager", default=False)
+# A program holds from 40 to a few hundred of the 65,530 memory maps that Linux allows a process.
+# A fit with its summary uses 5 to 20 programs.
+KEPT_PROGRAMS = 128
+_LOOKUP = threading.RLock()
 
 
 @contextlib.contextmanager
@@ -34,9 +39,12 @@ def running(*, eagerly: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def float64_scope() -> Iterator[None]:
-    """The JAX settings that library code is written for, in this thread alone."""
+    """The JAX settings that library code is written for, in this thread alone.
+
+    Its intermediates hold NaN and infinities on purpose.
+    """
     rank, dtype = jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard")
-    with jax.enable_x64(True), rank, dtype:
+    with jax.enable_x64(True), rank, dtype, jax.debug_nans(False), jax.debug_infs(False):
         yield
 
 
@@ -63,15 +71,36 @@ def fetch(tree: T) -> T:
     return jax.tree.map(to_host, tree) if is_eager() else tree
 
 
-def compiled(function: Callable[..., T], **options: Any) -> Any:
-    """`jax.jit` for functions that use this module."""
+class compiled:
+    """`jax.jit` for functions that use this module. Keyword arguments are static.
 
-    @functools.wraps(function)
-    def staged(*args: Any, **kwargs: Any) -> T:
+    Code is kept for the most recent combinations of those and of the other arguments' structure.
+    """
+
+    def __init__(self, function: Callable[..., Tree], **options: Any) -> None:
+        self._function, self._options, self.__name__ = function, options, function.__name__
+
+    def __call__(self, *args: Tree, **static: Any) -> Tree:
+        return self._for(args, static)(*args)
+
+    def eval_shape(self, *args: Tree) -> Tree:
+        return self._for(args, {}).eval_shape(*args)
+
+    def _for(self, args: Tree, static: dict[str, Any]) -> Any:
+        with _LOOKUP:  # Two threads that missed together would each compile a copy.
+            return _jitted(self, jax.tree.structure(args), **static)
+
+
+@functools.lru_cache(maxsize=KEPT_PROGRAMS)
+def _jitted(owner: compiled, structure: Any, /, **static: Any) -> Any:
+    """JAX frees a function's code along with the function, so each entry has its own."""
+
+    def staged(*args: Tree) -> Tree:
         with running(eagerly=False):
-            return function(*args, **kwargs)
+            return owner._function(*args, **static)
 
-    return jax.jit(staged, **options)
+    staged.__name__ = owner.__name__
+    return jax.jit(staged, **owner._options)
 
 
 def while_loop(proceed: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:

@@ -5,6 +5,7 @@ host arrays go through in blocks of a few fixed sizes, so a new N compiles nothi
 """
 
 import functools
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -82,12 +83,7 @@ def is_remote(rows: Tree) -> bool:
 # formulas as fast.
 _OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
 _scan_chunk = {
-    plain: compiled(
-        scan_blocks,
-        static_argnames=("step", "block", "traced"),
-        donate_argnums=1,
-        compiler_options=options,
-    )
+    plain: compiled(scan_blocks, donate_argnums=1, compiler_options=options)
     for plain, options in [(False, None), (True, _OPTIONS)]
 }
 
@@ -173,17 +169,16 @@ def map_lazily(
     """`map_units`, except that streamed rows give columns that are computed when read."""
     if not is_streamed(rows):
         return map_units(kernel, shared, rows, width, plain=width == 1)
-    held: dict[int, list[Array]] = {}
+    held = threading.local()
 
     def on(piece: slice) -> Tree:
         block = jax.tree.map(lambda leaf: piece_of(leaf, piece), rows)
         return map_units(kernel, shared, block, width, plain=width == 1)
 
     def read(index: int, piece: slice) -> Array:
-        if piece.start not in held:
-            held.clear()
-            held[piece.start] = jax.tree.leaves(on(piece))
-        return held[piece.start][index]
+        if getattr(held, "piece", None) != piece:
+            held.leaves, held.piece = jax.tree.leaves(on(piece)), piece
+        return held.leaves[index]
 
     leaves, structure = jax.tree.flatten(on(pieces_of(rows.size)[0]))
     columns = [
@@ -236,7 +231,7 @@ def _take_sharded(leaf: Array, index: Array, *, sharding: jax.NamedSharding) -> 
     return take(leaf, index).astype(leaf.dtype)
 
 
-_taken = compiled(_take_sharded, static_argnames="sharding")
+_taken = compiled(_take_sharded)
 
 
 def take_units(rows: Tree, index: Array) -> Tree:

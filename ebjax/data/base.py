@@ -2,7 +2,6 @@
 
 import functools
 import math
-import numbers
 import operator
 from collections.abc import Iterator
 from typing import Any, ClassVar, Literal, Self
@@ -11,9 +10,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._numerics.arrays import Check, as_column, as_table, raise_first, rows_from
+from .._numerics.arrays import (
+    Check,
+    as_column,
+    as_count,
+    as_table,
+    made_whole,
+    raise_first,
+    resolution,
+    rows_from,
+)
 from .._numerics.columns import derived, is_mapped, stretches
 from .._numerics.devices import on_host, to_host, with_automatic_axes
+from .._numerics.labels import shared_labels
 from .._numerics.lanes import is_repeated
 from .._numerics.pytree import Array, Record
 from .._numerics.staging import float64_scope, is_traced, namespace
@@ -22,8 +31,9 @@ from ..dist.conjugate import CONJUGATES, Conjugate
 
 Missing = Literal["raise", "omit"]
 LEAVE_OUT = "weight 0 leaves the row out of the fit"
-# The log kernel of a unit 10 standard errors away.
-FAR_LOG_KERNEL = -50.0
+# No normal unit among 1e20 is this many standard errors away; and the log kernel there.
+FAR_SDS = 10.0
+FAR_LOG_KERNEL = -(FAR_SDS**2) / 2
 _CHECKED_ROWS = 2**15
 
 
@@ -35,27 +45,53 @@ class Data(Record):
     - `weights`: how many units each row stands for (frequencies, never precisions). A row of
       weight 0 is left out of a fit and still gets its posterior.
     - `covariates`: an N by p array or data frame, for families that use it.
-    - `missing`: "raise", or "omit" to leave rows with NaN, None, NA or a mask out of a fit. An
-      omitted row keeps its place: its posterior is the prior, its log marginal is 0.
+    - `missing`: "raise", or "omit" to leave rows with NaN, None, NA or a mask out of a fit. A
+      row without its observation keeps its place: its posterior is the prior, its log marginal 0.
+
+    Arguments are matched by position, and row labels that contradict that are an error.
 
     The underscored methods define a model. They take one unit's `*row` and ignore the columns of
     `self`, so that compiled code depends on `_model()` alone.
     """
 
-    _static = ("names", "covariate_names", "missing")
+    _static: ClassVar[tuple[str, ...]] = ("names", "covariate_names", "missing")
     names: tuple[str, ...]
     columns: tuple[Array, ...]
     weights: Array | None
     covariates: Array | None
     covariate_names: tuple[str, ...] | None
     missing: Missing
+    _kept: Array | None  # in a fit, 0 for the rows that `examined` leaves out
 
     # The values that θ can take.
     _domain: ClassVar[tuple[float, float]] = (-math.inf, math.inf)
+    # The columns that hold whole numbers.
+    _counts: ClassVar[tuple[str, ...]] = ()
+    # The class whose likelihood this one has. Closed forms belong to that class alone.
+    _likelihood: ClassVar[type]
+    # Whether the likelihood is known to be smooth, with one peak.
+    _regular: ClassVar[bool] = False
+    # The relative spacing of the floats in which the first column was given.
+    _resolution: ClassVar[float] = 0.0
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+
+        def depth(name: str) -> int:
+            """How many classes up it is defined."""
+            return next((i for i, base in enumerate(cls.__mro__) if name in vars(base)), 2**30)
+
+        derived_forms = "_log_kernels", "_log_kernel_parts"
+        cls._likelihood = cls.__mro__[min(map(depth, ("_log_kernel", "_log_peak", *derived_forms)))]
+        # What was written for a likelihood that has been replaced no longer holds.
+        for name in derived_forms:
+            if depth(name) > depth("_log_kernel"):
+                setattr(cls, name, getattr(Data, name))
+        cls._regular = depth("_locate") <= depth("_log_kernel")
 
     def __init__(
         self,
-        columns: dict[str, Array],
+        columns: dict[str, Any],
         weights: Any,
         covariates: Any,
         missing: Missing,
@@ -63,6 +99,11 @@ class Data(Record):
     ) -> None:
         if missing not in ("raise", "omit"):
             raise ValueError(f"missing must be 'raise' or 'omit', not {missing!r}")
+        fields["_labels"] = shared_labels(
+            self._by_unit(columns) | {"weights": weights, "covariates": covariates}
+        )
+        fields["_resolution"] = resolution(next(iter(columns.values())))
+        columns = self._converted(columns)
         weights = None if weights is None else as_column("weights", weights)
         table, labels = (None, None) if covariates is None else as_table("covariates", covariates)
         self._check_shapes(columns if weights is None else columns | {"weights": weights})
@@ -73,12 +114,25 @@ class Data(Record):
             covariates=table,
             covariate_names=labels,
             missing=missing,
+            _kept=None,
             **fields,
         )
         if table is not None and len(table) != len(self):
             raise ValueError(f"covariates has shape {table.shape}; it needs ({len(self)}, p)")
         if not is_traced(self):
             self._raise_for_bad_rows(fitting=False)
+
+    def _by_unit(self, columns: dict[str, Any]) -> dict[str, Any]:
+        """Those of the given columns whose row labels are those of units."""
+        return columns
+
+    def _converted(self, columns: dict[str, Any]) -> dict[str, Array]:
+        """Only the observation, which comes first, may be boolean."""
+        arrays = {
+            name: as_column(name, values, boolean=index == 0)
+            for index, (name, values) in enumerate(columns.items())
+        }
+        return arrays | {name: made_whole(arrays[name]) for name in self._counts}
 
     def _check_shapes(self, arrays: dict[str, Array]) -> None:
         (first, leading), *others = arrays.items()
@@ -101,11 +155,15 @@ class Data(Record):
         >>> [len(batch) for batch in eb.NormalData([1, 2, 3, 4, 5]).batches(2)]
         [2, 2, 1]
         """
-        if not isinstance(rows, numbers.Integral) or rows < 1:
-            raise ValueError(f"rows must be a whole number > 0, not {rows!r}")
+        rows = as_count("rows", rows, 1)
         for _, part in stretches((self.columns, self.weights, self.covariates), len(self), rows):
             columns, weights, covariates = jax.tree.map(_in_memory, part)
             yield self._replace(columns=columns, weights=weights, covariates=covariates)
+
+    def _take(self, rows: Any) -> Self:
+        """These rows alone. Only columns have one entry a unit; other arrays are the model's."""
+        own = {name: getattr(self, name) for name in ("columns", "weights", "covariates")}
+        return self._replace(**jax.tree.map(lambda a: a[rows] if a.ndim else a, own))
 
     def _shown(self) -> dict[str, Any]:
         optional = {"weights": self.weights, "covariates": self.covariates}
@@ -114,6 +172,14 @@ class Data(Record):
         return shown | ({"missing": "omit"} if self.missing == "omit" else {})
 
     # The model.
+
+    def _is(self, *kinds: type) -> bool:
+        """Whether the likelihood is that of one of these classes, which a subclass's may not be."""
+        return self._likelihood in kinds
+
+    def _joined_with(self, other: Self) -> Self | None:
+        """The model of two batches together, or None if theirs differ."""
+        return self if self == other else None
 
     def _checks(self, *row: Array) -> Iterator[Check]:
         """Faults that make a row invalid. A NaN fails none. Runs on NumPy and JAX arrays."""
@@ -126,6 +192,33 @@ class Data(Record):
     def _informative(self, *row: Array) -> Array:
         """False where the likelihood is flat in θ."""
         return True
+
+    def _exact(self, *row: Array) -> Array:
+        """Whether the first column is θ itself."""
+        return False
+
+    def _errors(self, *row: Array) -> Array:
+        """The standard errors of the first column, for a model in which that estimates θ."""
+        raise NotImplementedError
+
+    @property
+    def _has_errors(self) -> bool:
+        return type(self)._errors is not Data._errors
+
+    def _spread(self, *row: Array) -> tuple[Array, Array] | None:
+        """The column that cannot be fitted at 0, and a ratio to its usual size.
+
+        Under that ratio, an entry is rounding error. Runs on NumPy and JAX arrays.
+        """
+        return None
+
+    def _shows_spread(self, finest: Array) -> Array:
+        """Whether units with this least standard error can tell priors of one mean apart."""
+        return True
+
+    def _stand_in(self, column: Array) -> Array:
+        """A harmless value for one row of this column."""
+        return 1.0
 
     def _log_kernel(self, theta: Array, *row: Array) -> Array:
         """The log-likelihood less `_log_peak`."""
@@ -167,10 +260,11 @@ class Data(Record):
     # The model's view of the rows.
 
     def _model(self) -> Self:
-        return self._replace(columns=None, weights=None, covariates=None, covariate_names=None)
+        by_row = "columns", "weights", "covariates", "covariate_names", "_kept"
+        return self._replace(**dict.fromkeys(by_row))
 
     def _rows(self) -> Rows:
-        """Full-length columns. A row with a missing weight or covariate is marked as missing."""
+        """Full-length columns. A row with an invalid covariate gets an invalid weight."""
         xp = namespace()
 
         def full(array: Array) -> Array:
@@ -178,8 +272,26 @@ class Data(Record):
 
         weights = full(1.0 if self.weights is None else self.weights)
         if self.covariates is not None:
-            weights = derived(_unless_missing, weights.shape, weights, self.covariates)
+            weights = derived(self._unless_invalid, weights.shape, weights, self.covariates)
+        if self._kept is not None:
+            weights = derived(operator.mul, weights.shape, weights, self._kept)
         return Rows(tuple(map(full, self.columns)), weights)
+
+    def _unless_invalid(self, weights: Array, covariates: Array) -> Array:
+        xp = jnp if isinstance(covariates, jax.Array) or isinstance(weights, jax.Array) else np
+        if xp is np and np.isfinite(covariates.sum()):
+            return weights
+        if xp is jnp and is_repeated(weights):
+            weights = weights[0]
+        return xp.where(self._invalid_covariates(covariates).any(axis=1), -1.0, weights)
+
+    def _invalid_covariates(self, covariates: Array) -> Array:
+        size = abs(covariates)
+        return size == math.inf if self.missing == "omit" else ~(size < math.inf)
+
+    def _observed(self, *row: Array) -> Array:
+        """Whether the row says anything about its θ. Runs on NumPy and JAX arrays."""
+        return ~_any(map(_is_nan, row)) & self._informative(*row)
 
     def _row_checks(self, rows: Rows, *, fitting: bool) -> Iterator[Check]:
         columns, weights = rows
@@ -187,11 +299,13 @@ class Data(Record):
             for name, column in zip([*self.names, "weights"], [*columns, weights], strict=True):
                 yield Check(_is_nan(column), name, "is missing; missing='omit' leaves it out")
         yield Check((weights < 0) | (weights == math.inf), "weights", "is negative or infinite")
-        yield from self._checks(*columns)
+        present = ~_any(map(_is_nan, columns)) if self.missing == "omit" else True
+        named = dict(zip(self.names, columns, strict=True))
+        for check in self._checks(*columns):
+            yield check._replace(failed=check.failed & present, values=named.get(check.argument))
         if fitting:
-            counted = (weights > 0) & ~_any(map(_is_nan, columns))
             for check in self._fit_checks(*columns):
-                yield check._replace(failed=check.failed & counted)
+                yield check._replace(failed=check.failed & present & (weights > 0))
 
     def _invalid(self, rows: Rows, *, fitting: bool) -> Array:
         return _any(check.failed for check in self._row_checks(rows, fitting=fitting))
@@ -220,9 +334,7 @@ class Data(Record):
     def _covariate_checks(self, covariates: Array | None) -> Iterator[Check]:
         if covariates is None:
             return
-        bad = (
-            abs(covariates) == math.inf if self.missing == "omit" else ~(abs(covariates) < math.inf)
-        )
+        bad = self._invalid_covariates(covariates)
         for index, name in enumerate(self.covariate_names or ()):
             yield Check(bad[:, index], f"covariates column {name!r}", "is missing or infinite")
         if not self.covariate_names:
@@ -235,11 +347,12 @@ class Data(Record):
         these rows borrow the values of a usable row.
         """
         columns, weights = block
-        usable = (weights > 0) & self._informative(*columns) & ~_any(map(_is_nan, columns))
+        usable = (weights > 0) & self._observed(*columns)
         donor = jax.lax.cond(usable[0], lambda: jnp.zeros((), int), lambda: jnp.argmax(usable))
 
         def replace(column: Array) -> Array:
-            stand_in = jnp.where(usable[donor], jax.lax.stop_gradient(column[donor]), 1.0)
+            borrowed = jax.lax.stop_gradient(column[donor])
+            stand_in = jnp.where(usable[donor], borrowed, self._stand_in(column))
             return jnp.where(usable.reshape(-1, *[1] * (column.ndim - 1)), column, stand_in)
 
         return Rows(tuple(map(replace, columns)), jnp.where(usable, weights, 0.0))
@@ -275,15 +388,6 @@ def check_data(data: Any) -> None:
 def count_checks(counts: Array, name: str) -> Iterator[Check]:
     yield Check((counts < 0) | (counts == math.inf), name, "is negative or infinite")
     yield Check((counts != counts.round()) & (counts == counts), name, "is not a whole number")
-
-
-def _unless_missing(weights: Array, covariates: Array) -> Array:
-    xp = jnp if isinstance(covariates, jax.Array) or isinstance(weights, jax.Array) else np
-    if xp is np and np.isfinite(covariates.sum()):
-        return weights
-    if xp is jnp and is_repeated(weights):
-        weights = weights[0]
-    return xp.where(xp.isfinite(covariates).all(axis=1), weights, xp.nan)
 
 
 def _is_nan(column: Array) -> Array:

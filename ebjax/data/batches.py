@@ -45,11 +45,6 @@ def _layout(batch: Data) -> dict[str, Any]:
     }
 
 
-def _same_model(a: Data, b: Data) -> bool:
-    (ours, structure), (theirs, other) = jax.tree.flatten(a._model()), jax.tree.flatten(b._model())
-    return len({structure, other}) == 1 and all(map(np.array_equal, ours, theirs))
-
-
 def from_batches(source: Any) -> Data:
     """One data set from batches such as `NormalData(...)`, read afresh for each pass over it.
 
@@ -70,6 +65,7 @@ def from_batches(source: Any) -> Data:
             "pass a list, or a function that starts a new iterator"
         )
     template: list[Any] = []
+    resolutions = set()
 
     def read() -> Iterator[list[np.ndarray]]:
         for start, batch in numbered(source):
@@ -85,8 +81,10 @@ def from_batches(source: Any) -> Data:
                         f"data: the batch at row {start} has {name} {value}, "
                         f"where the first has {template[1][name]}"
                     )
-            if not _same_model(batch, template[0]):
+            if (model := template[0]._joined_with(batch._model())) is None:
                 raise ValueError(f"data: the batch at row {start} has another log_likelihood")
+            template[0] = model
+            resolutions.add(batch._resolution)
             arrays = map(
                 np.asarray, jax.tree.leaves((batch.columns, batch.weights, batch.covariates))
             )
@@ -102,4 +100,5 @@ def from_batches(source: Any) -> Data:
         weights=columns[count] if layout["weights"] == "given" else None,
         covariates=None if layout["covariates"] is None else columns[-1],
         covariate_names=layout["covariate names"],
+        _resolution=max(resolutions),
     )

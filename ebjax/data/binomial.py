@@ -5,7 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from .._numerics.arrays import Check, as_column
+from .._numerics.arrays import Check
 from .._numerics.pytree import Array
 from .._numerics.special import (
     angle,
@@ -27,6 +27,7 @@ class BinomialData(ScaledData):
     """
 
     _domain = (0.0, 1.0)
+    _counts = ("successes", "trials")
     successes = property(lambda self: self.columns[0])
     trials = property(lambda self: self.columns[1])
 
@@ -39,11 +40,7 @@ class BinomialData(ScaledData):
         covariates: Any = None,
         missing: Missing = "raise",
     ) -> None:
-        columns = {
-            "successes": as_column("successes", successes),
-            "trials": as_column("trials", trials, boolean=False),
-        }
-        super().__init__(columns, weights, covariates, missing)
+        super().__init__({"successes": successes, "trials": trials}, weights, covariates, missing)
 
     def _checks(self, *row: Array) -> Iterator[Check]:
         successes, trials = row
@@ -53,6 +50,9 @@ class BinomialData(ScaledData):
 
     def _informative(self, *row: Array) -> Array:
         return row[1] > 0
+
+    def _shows_spread(self, finest: Array) -> Array:
+        return finest < 0.9  # One trial has a standard error of 1, and two of 0.71.
 
     def _log_kernel(self, theta: Array, *row: Array) -> Array:
         successes, trials = row

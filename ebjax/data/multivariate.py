@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._numerics.arrays import Check, as_array
+from .._numerics.labels import check_coordinates
 from .._numerics.pytree import Array
 from .._numerics.special import LOG_2PI, log
 from .._numerics.triangular import diagonal, is_asymmetric, module_of, pivots, whitener
@@ -38,6 +39,11 @@ class MultivariateNormalData(Data):
 
     x = property(lambda self: self.columns[0])
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if cls._likelihood is not MultivariateNormalData:
+            raise TypeError("a subclass of MultivariateNormalData cannot change its likelihood")
+
     def __init__(
         self,
         x: Any,
@@ -50,23 +56,31 @@ class MultivariateNormalData(Data):
     ) -> None:
         if (cov is None) == (se is None):
             raise ValueError("MultivariateNormalData needs either cov or se, and not both")
+        name, noise = ("se", se) if cov is None else ("cov", cov)
+        labels = check_coordinates({"x": x, name: noise}, square="cov")
+        columns = {"x": x, name: noise}
+        with np.errstate(all="ignore"):
+            super().__init__(columns, weights, covariates, missing, _coordinate_labels=labels)
+
+    def _by_unit(self, columns: dict[str, Any]) -> dict[str, Any]:
+        return {n: c for n, c in columns.items() if n != "cov" and getattr(c, "ndim", 0) == 2}
+
+    def _converted(self, columns: dict[str, Any]) -> dict[str, Array]:
+        (_, x), (name, noise) = columns.items()
         x = as_array("x", x)
         if x.ndim != 2 or not 1 <= x.shape[1] <= MAX_DIMENSION:
             raise ValueError(
                 f"x has shape {x.shape}; it needs (N, d), with d from 1 to the limit, "
                 f"{MAX_DIMENSION}"
             )
-        (n, d), name = x.shape, "se" if cov is None else "cov"
-        noise = as_array(name, se if cov is None else cov, boolean=False)
-        shapes = [(), (d,), (n, d)] if cov is None else [(d, d), (n, d, d)]
+        (n, d), noise = x.shape, as_array(name, noise, boolean=False)
+        shapes = [(), (d,), (n, d)] if name == "se" else [(d, d), (n, d, d)]
         if noise.shape not in shapes:
             raise ValueError(
                 f"x has shape {x.shape} and {name} has shape {noise.shape}; "
                 f"{name} needs {' or '.join(map(str, shapes))}"
             )
-        columns = {"x": x, name: module_of(noise).broadcast_to(noise, shapes[-1])}
-        with np.errstate(all="ignore"):
-            super().__init__(columns, weights, covariates, missing)
+        return {"x": x, name: module_of(noise).broadcast_to(noise, shapes[-1])}
 
     @property
     def cov(self) -> Array:
@@ -114,6 +128,9 @@ class MultivariateNormalData(Data):
     def _errors(self, *row: Array) -> Array:
         """The standard error of each coordinate."""
         return row[1] if self._independent else diagonal(row[1]) ** 0.5
+
+    def _stand_in(self, column: Array) -> Array:
+        return np.eye(column.shape[-1]) if column.ndim == 3 else 1.0
 
     def _whitener(self, *row: Array) -> Array:
         """The lower triangular W for which W(x − θ) is standard normal, or 0 where unobserved."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from .._numerics.arrays import Check, as_column
+from .._numerics.arrays import Check
 from .._numerics.pytree import Array
 from .._numerics.special import LOG_2PI, log
 from .base import LEAVE_OUT, Missing, ScaledData
@@ -31,8 +31,7 @@ class NormalData(ScaledData):
         covariates: Any = None,
         missing: Missing = "raise",
     ) -> None:
-        columns = {"x": as_column("x", x), "se": as_column("se", se, boolean=False)}
-        super().__init__(columns, weights, covariates, missing)
+        super().__init__({"x": x, "se": se}, weights, covariates, missing)
 
     def _checks(self, *row: Array) -> Iterator[Check]:
         x, se = row
@@ -45,9 +44,19 @@ class NormalData(ScaledData):
     def _informative(self, *row: Array) -> Array:
         return row[1] < math.inf
 
+    def _exact(self, *row: Array) -> Array:
+        return row[1] == 0
+
+    def _errors(self, *row: Array) -> Array:
+        return row[1]
+
+    def _spread(self, *row: Array) -> tuple[Array, Array]:
+        # The float64 rounding of values up to 10,000 standard errors from 0.
+        return row[1], 1e-12
+
     def _log_kernel(self, theta: Array, *row: Array) -> Array:
         x, se = row
-        return -0.5 * ((x - theta) * (1 / se)) ** 2
+        return -0.5 * ((x - theta) * (1 / _positive(se))) ** 2
 
     def _log_peak(self, *row: Array) -> Array:
         return -0.5 * LOG_2PI - log(_positive(row[1]))
@@ -67,5 +76,5 @@ class NormalData(ScaledData):
 
 
 def _positive(se: Array) -> Array:
-    """An exact observation is the limit of precise ones: its posterior is the nearest atom."""
+    """An exact observation is the limit of precise ones."""
     return jnp.where(se == 0, 1e-100, se)

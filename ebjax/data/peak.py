@@ -1,6 +1,7 @@
 """Where one unit's likelihood is largest, and how wide it is there."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,11 +10,13 @@ import numpy as np
 
 from .._numerics.climb import climb
 from .._numerics.pytree import Array
-from .base import Data, ScaledData
+from .base import FAR_LOG_KERNEL, Data, ScaledData
 
 _DISTANCES = 10.0 ** np.arange(-10, 10.1, 0.5)
 _ENTRIES_TRIED = 4
 _WIDEST = 1e12
+# In widths of the grid or of a peak. A pole is followed to 1e-16 of its distance.
+_FURTHEST = 1e12
 
 
 def likelihood_peak(model: Data, support: Any, *row: Array) -> tuple[Array, Array]:
@@ -32,11 +35,30 @@ def likelihood_peak(model: Data, support: Any, *row: Array) -> tuple[Array, Arra
     return jnp.clip(peak, low, high), (jnp.abs(above - peak) + jnp.abs(peak - below)) / 2
 
 
-def _search(model: Data, low: Array, high: Array, row: tuple[Array, ...]) -> tuple[Array, Array]:
-    def height(theta: Array) -> Array:
-        value = model._log_kernel(theta, *row)
-        return jnp.where(value < jnp.inf, value, -jnp.inf)
+def lies_beyond(model: Data, points: Array, held: Array, reach: Array, *row: Array) -> Array:
+    """Whether the likelihood peaks about 10 standard errors, and `reach`, from all `held` points.
 
+    Outside its own range of θ a formula may rise without end, or to a pole. Neither is a peak.
+    """
+    model, points, reach, row = jax.lax.stop_gradient((model, points, reach, row))
+    height = partial(_height, model, row)
+    heights = jnp.where(held, jax.vmap(height)(points), -jnp.inf)
+    start, size = points[heights.argmax()], jnp.ptp(points) + reach
+    size = jnp.where(size > 0, size, jnp.where(start == 0, 1.0, jnp.abs(start)))
+    room = _FURTHEST * size
+    top = climb(height, start, size / len(points), start - room, start + room)
+    distance = jnp.abs(top.place - start)
+    peaked = (distance < room / 2) & (distance < _FURTHEST * top.width)
+    return peaked & (distance > reach) & (heights.max() - top.height < FAR_LOG_KERNEL)
+
+
+def _height(model: Data, row: tuple[Array, ...], theta: Array) -> Array:
+    value = model._log_kernel(theta, *row)
+    return jnp.where(value < jnp.inf, value, -jnp.inf)
+
+
+def _search(model: Data, low: Array, high: Array, row: tuple[Array, ...]) -> tuple[Array, Array]:
+    height = partial(_height, model, row)
     # The row's own entries find a likelihood that vanishes except near an observation.
     entries = [jnp.ravel(column)[:_ENTRIES_TRIED].astype(float) for column in row]
     bottom, top = jnp.where(low > -jnp.inf, low, 0.0), jnp.where(high < jnp.inf, high, 0.0)

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from .._numerics.arrays import Check, as_column
+from .._numerics.arrays import Check
 from .._numerics.pytree import Array
 from .._numerics.special import (
     floored_log,
@@ -25,6 +25,7 @@ class PoissonData(ScaledData):
     """
 
     _domain = (0.0, math.inf)
+    _counts = ("counts",)
     counts = property(lambda self: self.columns[0])
     exposure = property(lambda self: self.columns[1])
 
@@ -37,11 +38,7 @@ class PoissonData(ScaledData):
         covariates: Any = None,
         missing: Missing = "raise",
     ) -> None:
-        columns = {
-            "counts": as_column("counts", counts),
-            "exposure": as_column("exposure", exposure, boolean=False),
-        }
-        super().__init__(columns, weights, covariates, missing)
+        super().__init__({"counts": counts, "exposure": exposure}, weights, covariates, missing)
 
     def _checks(self, *row: Array) -> Iterator[Check]:
         counts, exposure = row

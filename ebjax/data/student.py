@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._numerics.arrays import Check, as_column
+from .._numerics.arrays import Check
 from .._numerics.pytree import Array
 from .._numerics.special import log1p, polynomial
 from .base import Missing, ScaledData
-from .normal import NormalData, _positive
+from .normal import NormalData
 
 _NORMAL = NormalData([0.0])._model()
 # log Γ(a + 1/2) - log Γ(a) - log(a) / 2, in odd powers of 1 / a.
@@ -28,6 +28,7 @@ class StudentData(ScaledData):
     x = property(lambda self: self.columns[0])
     se = property(lambda self: self.columns[1])
     df = property(lambda self: self.columns[2])
+    _exact, _errors, _spread = NormalData._exact, NormalData._errors, NormalData._spread
 
     def __init__(
         self,
@@ -41,12 +42,7 @@ class StudentData(ScaledData):
     ) -> None:
         if df is None:
             raise ValueError("df is required: the degrees of freedom, a number or of shape (N,)")
-        columns = {
-            "x": as_column("x", x),
-            "se": as_column("se", se, boolean=False),
-            "df": as_column("df", df, boolean=False),
-        }
-        super().__init__(columns, weights, covariates, missing)
+        super().__init__({"x": x, "se": se, "df": df}, weights, covariates, missing)
 
     def _checks(self, *row: Array) -> Iterator[Check]:
         yield from _NORMAL._checks(*row[:2])
@@ -59,7 +55,7 @@ class StudentData(ScaledData):
         return _NORMAL._informative(*row[:2])
 
     def _log_kernel(self, theta: Array, *row: Array) -> Array:
-        return _heavy_tailed(_NORMAL._log_kernel(theta, row[0], _positive(row[1])), 0.0, row[2])
+        return _heavy_tailed(_NORMAL._log_kernel(theta, *row[:2]), 0.0, row[2])
 
     def _log_peak(self, *row: Array) -> Array:
         half = row[2] / 2

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from .._numerics.arrays import Check, as_column
+from .._numerics.arrays import Check
 from .._numerics.pytree import Array
 from .._numerics.special import (
     floored_log,
@@ -39,8 +39,7 @@ class VarianceData(ScaledData):
         covariates: Any = None,
         missing: Missing = "raise",
     ) -> None:
-        columns = {"s2": as_column("s2", s2), "df": as_column("df", df, boolean=False)}
-        super().__init__(columns, weights, covariates, missing)
+        super().__init__({"s2": s2, "df": df}, weights, covariates, missing)
 
     def _checks(self, *row: Array) -> Iterator[Check]:
         for name, column in zip(self.names, row, strict=True):
@@ -53,6 +52,11 @@ class VarianceData(ScaledData):
 
     def _informative(self, *row: Array) -> Array:
         return row[1] > 0
+
+    def _spread(self, *row: Array) -> tuple[Array, Array]:
+        # The float32 rounding of values up to 100 sds from 0. With 1 df or more, a real variance is
+        # that small with a chance under 1e-5, and the power keeps it so with fewer.
+        return row[0], 1e-10 ** (1 / row[1].clip(1e-3, 1.0))
 
     def _log_kernel(self, theta: Array, *row: Array) -> Array:
         s2, df = row

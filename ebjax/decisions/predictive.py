@@ -27,7 +27,9 @@ from ..dist.vector import VectorDistribution
 from ..families.adaptive import estimate
 from ..families.adaptive.regression import Units, standardised
 from ..families.adaptive.rows import sample
-from ..posterior.bayes import _on_support
+from ..posterior.bayes import _on_support, core_of
+from ..solvers import Newton
+from ..solvers.base import DEFAULT_TOL
 
 SPIKE_FAMILIES = "PointNormal", "PointLaplace", "PointExponential", "ScaleMixture", "Unimodal"
 # Without the data nothing checks the family, so a fit counts as no larger than one in which a
@@ -36,13 +38,6 @@ _UNCHECKED_UNITS = 100.0
 # In log-likelihood. Under a true family the adaptive prior's lead, by AIC, is seldom above 1. Its
 # averaging is the uncertainty of estimated weights, so those must lead by 3 to keep any share.
 _CHANCE_LEAD, _WEIGHTS_LEAD = 1.0, 3.0
-_TOL, _MAX_STEPS = 1e-8, 500
-
-
-def core_of(prior: Distribution) -> Any:
-    cores: list[Any] = []
-    prior._with_core(cores.append)
-    return cores[0] if cores else None
 
 
 def has_free_weights(fit: Any) -> bool:
@@ -97,13 +92,15 @@ def _of_numbers(
     units, noise, log_likelihood, (count, *flags) = numbers
     whole, used = prior, getattr(prior, "used", ())
     width = len(prior.centre) if isinstance(prior, Conditional) else 0
-    covariates: Tree = xp.zeros(width), xp.zeros((width, width))
+    covariates: Tree = xp.zeros(width), xp.zeros((width, width)), xp.zeros(width)
     adaptive, share, prior = None, xp.zeros(()), _trimmed(prior)
     if conjugate is None:
         units, noise = xp.minimum(units, _UNCHECKED_UNITS), xp.nan_to_num(noise)
     else:
-        options: Any = {"conjugate": conjugate, "used": used, "max_steps": _MAX_STEPS}
-        adaptive, found, total, _, (units, noise) = estimate(data, xp.asarray(_TOL), **options)
+        options: Any = {"conjugate": conjugate, "used": used, "max_steps": Newton().max_steps}
+        adaptive, found, total, _, (units, noise) = estimate(
+            data, xp.asarray(DEFAULT_TOL), **options
+        )
         lead = total - found["df"] - (log_likelihood - count) - _CHANCE_LEAD
         if weights:
             lead += (core_of(prior).weights > 0).sum() + _CHANCE_LEAD + _WEIGHTS_LEAD
@@ -111,7 +108,8 @@ def _of_numbers(
         share = xp.minimum(xp.expm1(-xp.maximum(lead, 0.0)) / np.expm1(-10.0), 1.0)
         if isinstance(whole, Discrete) and not isinstance(data, ScaledData):
             adaptive, share, prior = _on_grid(adaptive, whole.atoms), xp.ones(()), None
-        covariates = _spread_of(data, conjugate, used, noise) if used else covariates
+        if used:
+            covariates = *_spread_of(data, conjugate, used, noise), _squared_scores(adaptive, width)
         adaptive = None if is_eager() and share == 0 else _trimmed(adaptive)
         prior = None if is_eager() and share == 1 else prior
     evidence = Evidence._unchecked(units, noise, *flags, *covariates)
@@ -137,6 +135,16 @@ def _spread_of(data: Data, conjugate: str, used: tuple[int, ...], noise: Array) 
     centre, sd, z = standardised(covariates, weights)
     precision = xp.linalg.inv((z.T * weights) @ z / weights.sum() + 1e-9 * xp.eye(len(sd)))
     return centre, precision * xp.outer(z.any(axis=0) / sd, z.any(axis=0) / sd)
+
+
+def _squared_scores(adaptive: Any, width: int) -> Array:
+    """Of the covariates' slopes in the adaptive prior's location; 0 without a trend."""
+    xp = namespace()
+    if not isinstance(adaptive, Conditional):
+        return xp.zeros(width)
+    trend = adaptive.rule.template.trend  # type: ignore[attr-defined]
+    variances = xp.diagonal(trend.covariance)[1:]
+    return trend.loc[1:] ** 2 / xp.where(variances > 0, variances, 1.0)
 
 
 def _of_vectors(prior: Any, data: MultivariateNormalData | None, *numbers: Array) -> Any:

@@ -1,5 +1,6 @@
 """Each unit's mean, interval and error rates, all from one posterior."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +18,7 @@ from ..dist.law import Law
 from ..dist.predictive import components_of
 from ..posterior.bayes import FromUnit
 from ..posterior.passes import SEARCH_WIDTH, summarise
-from ..posterior.running import list_rates, list_weights, running_means
+from ..posterior.running import list_rates
 from ..posterior.summaries import interval
 from ..posterior.update import Unit
 
@@ -189,6 +190,4 @@ def tabulated(*inputs: Any, lfdr: bool) -> dict[str, Array]:
 
 
 def selected(fdr: Array, *inputs: Any) -> Array:
-    weights = list_weights(inputs[2])
-    chosen = running_means(_columns(*inputs)["error_rate"], weights) <= fdr
-    return chosen if weights is None else chosen & ~namespace().isnan(weights)
+    return list_rates(_columns(*inputs)["error_rate"], inputs[2], outside=math.inf) <= fdr

@@ -22,7 +22,7 @@ class Trend(Record):
     centre: Array  # of those features among the fitted units
     below: Array  # how far they reach from it
     above: Array
-    spread: Array  # the sd of log standard errors
+    spread: Array  # their sds
     loc: Array
     scale: Array
     covariance: Array  # of the estimate `loc`
@@ -34,10 +34,10 @@ class Trend(Record):
         offsets = jnp.where(unknown, self.centre, features) - self.centre
         inside, span = jnp.clip(offsets, self.below, self.above), self.above - self.below
         skipped = self.loc * jnp.clip(offsets - inside, -span, span)
-        # An unknown standard error is averaged over, as if its log were normal.
-        spread = unknown[0] * self.spread
-        doubt = inside @ self.covariance @ inside + skipped @ skipped + (spread * self.loc[0]) ** 2
-        scale = jnp.exp(inside @ self.scale + (spread * self.scale[0]) ** 2)
+        # An unknown feature is averaged over, as if it were normal.
+        shift, growth = unknown * self.spread * self.loc, unknown * self.spread * self.scale
+        doubt = inside @ self.covariance @ inside + skipped @ skipped + shift @ shift
+        scale = jnp.exp(inside @ self.scale + growth @ growth)
         centres = self.origin + inside @ self.loc + scale * (centres - self.origin)
         return centres, jnp.sqrt((scale * sds) ** 2 + doubt)
 

@@ -1,7 +1,6 @@
 """What every public distribution offers."""
 
 import math
-import numbers
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -10,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._numerics.arrays import Check, as_array, raise_first
+from .._numerics.arrays import Check, as_array, as_count, raise_first
+from .._numerics.labels import shared_labels
 from .._numerics.precision import in_float64
 from .._numerics.pytree import Array, Record, Tree
 from .._numerics.special import root
@@ -36,7 +36,11 @@ class Distribution(Record):
                 needed = "(M,) or (N, M)" if self._rank else "() or (N,)"
                 raise ValueError(f"{name} has shape {array.shape}; it needs {needed}")
         check_broadcast({name: array.shape for name, array in arrays.items()})
-        super().__init__(**dict.fromkeys(self._fields) | arrays)
+        labels = shared_labels(parameters)
+        by_unit = any(array.ndim > self._rank for array in arrays.values())
+        super().__init__(
+            **dict.fromkeys(self._fields) | arrays, _labels=labels if by_unit else None
+        )
         self._raise_if_invalid()
 
     def mean(self) -> Array:
@@ -61,10 +65,10 @@ class Distribution(Record):
 
     def sample(self, key: Array, n: int = 1) -> Array:
         """`n` draws from a JAX random `key`, of shape (n,), or (n, N) if they vary by unit."""
-        key, units = checked_key(key, n), self._units()
+        key, n, units = checked_key(key), as_count("n", n, 0), self._units()
         if units is None:
             return self._evaluate(Draws(1), np.arange(n, dtype=float), key)[:, 0]
-        return self._evaluate(Draws(int(n)), np.arange(units, dtype=float), key).T
+        return self._evaluate(Draws(n), np.arange(units, dtype=float), key).T
 
     def _law(self) -> Law:
         """The law of one unit, from that unit's parameters."""
@@ -220,9 +224,7 @@ def checked_argument(name: str, values: Any, *, probability: bool = False) -> Ar
     return array
 
 
-def checked_key(key: Any, n: Any) -> Array:
-    if not isinstance(n, numbers.Integral) or n < 0:
-        raise ValueError(f"n must be a whole number >= 0, not {n!r}")
+def checked_key(key: Any) -> Array:
     if not isinstance(key, jax.Array):
         raise ValueError(f"key must come from jax.random.key, not be {key!r}")
     return key if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(key)

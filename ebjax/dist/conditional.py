@@ -1,6 +1,6 @@
 """Priors that depend on covariates."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -45,6 +45,12 @@ class Coefficients(Record):
     def __getitem__(self, name: str) -> Array:
         return dict(self.items())[name]
 
+    def get(self, name: str, default: Any = None) -> Any:
+        return dict(self.items()).get(name, default)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.keys()
+
     def __iter__(self) -> Iterator[str]:
         return iter(self.keys())
 
@@ -61,6 +67,9 @@ class Coefficients(Record):
         return self.level + (covariates[..., list(self.columns)] - self.centre) @ self.slopes
 
 
+Mapping.register(Coefficients)
+
+
 class Rule(Record):
     """A unit's distribution from its covariates."""
 
@@ -73,7 +82,7 @@ class Rule(Record):
 
 
 class Filling(Rule):
-    """A distribution that has a place for the covariates."""
+    """A distribution that has a place for the covariates, and allows for missing ones itself."""
 
     template: Any
 
@@ -91,7 +100,7 @@ class Conditional(Distribution):
     """A fitted prior for each value of the covariates. Posteriors take those from their data.
 
     Columns are matched by name if both tables have names, and otherwise by position. A missing
-    value in an omitted row counts as that covariate's mean in the fit.
+    value counts as that covariate's mean in the fit.
     """
 
     _static = ("names", "used")
@@ -126,7 +135,9 @@ class Conditional(Distribution):
         return tuple(names.index(name) if name in names else 0 for name in self.names)
 
     def _given(self, covariates: Array) -> Distribution:
-        return self.rule(namespace().where(covariates == covariates, covariates, self.centre))
+        if not isinstance(self.rule, Filling):
+            covariates = namespace().where(covariates == covariates, covariates, self.centre)
+        return self.rule(covariates)
 
     def _with_core(self, change: Callable[[Any], Any]) -> Distribution:
         return self._replace(rule=self.rule._with_core(change))
@@ -148,5 +159,6 @@ def _given(prior: Conditional, table: Array, *, columns: tuple[int, ...]) -> Dis
     prior, table = fetch((prior, table))
     table = table[:, list(columns)]
     if is_eager():
-        raise_first([Check(~np.isfinite(table), "covariates", "is missing or infinite")])
-    return prior.rule(table)
+        used = np.isin(np.arange(len(columns)), prior.used)
+        raise_first([Check(~np.isfinite(table) & used, "covariates", "is missing or infinite")])
+    return prior._given(table)

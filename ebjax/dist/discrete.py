@@ -53,6 +53,10 @@ class Discrete(Distribution, Law):
     def _total(self) -> Array:
         return _sum(self.weights)
 
+    def _mass_in_all(self) -> Array:
+        """What a marginal is divided by. As a constant, it leaves EM's gradient in the weights."""
+        return jax.lax.stop_gradient(self._total())
+
     def _expect(self, function: Callable[[Array], Array]) -> Array:
         atoms, held = self.atoms, self.weights > 0
         if not isinstance(function, Hasty):  # It may be undefined where there is no mass.

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._numerics.arrays import Check, as_array
+from .._numerics.labels import check_coordinates
 from .._numerics.pytree import Array, Record
 from .._numerics.special import root
 from .._numerics.triangular import diagonal, is_asymmetric, module_of, pivots, symmetrised
@@ -38,6 +39,7 @@ class MultivariateNormal(VectorDistribution):
     cov: Array
 
     def __init__(self, loc: Any, cov: Any) -> None:
+        check_coordinates({"loc": loc, "cov": cov}, square="cov")
         loc, cov = as_array("loc", loc), as_array("cov", cov)
         size = len(cov) if cov.ndim else 0
         if not size or cov.shape != (size, size) or loc.shape not in ((), (size,)):

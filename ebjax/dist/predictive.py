@@ -69,6 +69,9 @@ class Evidence(Record):
     spiked: Array
     centre: Array  # of the covariates, and their inverse covariance
     precision: Array
+    # The leverage that a missing covariate adds. It is the square of its slope's z-score, since
+    # that is `units` times the variance that it explains over the variance that is left.
+    unknown: Array
 
 
 class Predictive(Distribution):
@@ -90,12 +93,12 @@ class Predictive(Distribution):
 
     def _with_covariates(self, covariates: Array) -> "Predictive":
         prior, adaptive = (
-            part.rule(covariates) if isinstance(part, Conditional) else part
+            part._given(covariates) if isinstance(part, Conditional) else part
             for part in (self.prior, self.adaptive)
         )
-        xp, precision = namespace(), self.evidence.precision
-        offsets = xp.where(precision.any(axis=0), covariates - self.evidence.centre, 0.0)
-        leverage = 1 + (offsets @ precision * offsets).sum(axis=-1)
+        xp, known, missing = namespace(), self.evidence, covariates != covariates
+        offsets = xp.where(known.precision.any(axis=0) & ~missing, covariates - known.centre, 0.0)
+        leverage = 1 + (offsets @ known.precision * offsets).sum(axis=-1) + missing @ known.unknown
         return self._replace(prior=prior, adaptive=adaptive, leverage=leverage)
 
     def _without_se_trend(self) -> "Predictive":

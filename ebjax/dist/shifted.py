@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from .._numerics.arrays import Check, as_array
+from .._numerics.labels import shared_labels
 from .._numerics.pytree import Array, Record
 from .base import Distribution, finite
 from .blend import Blend, Group
@@ -31,8 +32,9 @@ class Shifted(Distribution):
     def __init__(self, base: Distribution, loc: Any = None, scale: Any = 1.0) -> None:
         if not isinstance(base, Distribution):
             raise ValueError(f"base must be from ebjax.dist, not {type(base).__name__}")
+        labels = shared_labels({"base": base, "loc": loc, "scale": scale})
         loc = None if loc is None else as_array("loc", loc)
-        Record.__init__(self, base=base, loc=loc, scale=as_array("scale", scale))
+        Record.__init__(self, base=base, loc=loc, scale=as_array("scale", scale), _labels=labels)
         self._units()
         self._raise_if_invalid()
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._numerics.arrays import as_count
 from .._numerics.precision import in_float64
 from .._numerics.pytree import Array, Tree
 from .._numerics.staging import compiled
@@ -22,8 +23,8 @@ class VectorDistribution(Distribution):
 
     def sample(self, key: Array, n: int = 1) -> Array:
         """`n` draws from a JAX random `key`, of shape (n, d)."""
-        key = checked_key(key, n)
-        return in_float64(_summarised, self, None, key, like=self, summary=_Draws(int(n)))
+        key, n = checked_key(key), as_count("n", n, 0)
+        return in_float64(_summarised, self, None, key, like=self, summary=_Draws(n))
 
     @property
     def _dimension(self) -> int:
@@ -79,4 +80,4 @@ def _summary_unless_invalid(law: Any, argument: Array, key: Array, *, summary: A
     return jnp.where(law._is_invalid(), np.nan, summary(law, argument, key))
 
 
-_summarised = compiled(_summary_unless_invalid, static_argnames="summary")
+_summarised = compiled(_summary_unless_invalid)

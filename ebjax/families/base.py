@@ -19,6 +19,10 @@ from ..solvers.objective import Objective, Terms
 from ..solvers.sensitivity import Optimum, Solved, tangents_of
 
 
+class Unavailable(ValueError):
+    """A result that a fit of this kind or size never has."""
+
+
 class Flags(Record):
     """Some of a family's parameters. It acts as a tuple of their names.
 
@@ -35,8 +39,25 @@ class Flags(Record):
     def __len__(self) -> int:
         return len(list(iter(self)))
 
+    def __getitem__(self, index: Any) -> Any:
+        return tuple(self)[index]
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, tuple | Flags):
+            return NotImplemented
+        if self._batched or (isinstance(other, Flags) and other._batched):
+            return super().__eq__(other)
+        return tuple(self) == tuple(other)
+
+    def __hash__(self) -> int:
+        return super().__hash__() if self._batched else hash(tuple(self))
+
+    @property
+    def _batched(self) -> bool:
+        return is_traced(self) or np.ndim(self.mask) != 1
+
     def __repr__(self) -> str:
-        return super().__repr__() if is_traced(self) or self.mask.ndim > 1 else repr(tuple(self))
+        return super().__repr__() if self._batched else repr(tuple(self))
 
 
 NO_FLAGS = Flags(names=(), mask=np.zeros(0, bool))
@@ -72,6 +93,10 @@ class Family(Record):
     # The kinds of solver that suit it, the default first.
     _solvers: ClassVar[tuple[type, ...]]
 
+    def _covariates(self, data: Data) -> tuple[int, ...]:
+        """The positions of the covariates without which a row cannot be fitted."""
+        return ()
+
     def _initial(self, init: Any) -> Tree:
         """The user's `init` as the arrays that `_fit` takes."""
         raise NotImplementedError
@@ -95,7 +120,7 @@ class Family(Record):
         return Estimate(prior, parameters, solved.log_likelihood, report, errors)
 
     def _standard_errors(self, data: Data, coordinates: Array, optimum: Optimum) -> Tree:
-        raise ValueError(
+        raise Unavailable(
             f"{type(self).__name__} estimates mixture weights, which have no standard errors; "
             "fit.interval allows for them"
         )

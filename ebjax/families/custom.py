@@ -23,9 +23,10 @@ from ..posterior.update import log_marginal
 from ..solvers.ascent import Summit
 from ..solvers.base import Solver
 from ..solvers.objective import Objective
-from ..solvers.search import Starts, train
+from ..solvers.search import Reduced, Starts, train
+from ..solvers.status import Status
 from .base import Estimate, Family
-from .linear import Spread
+from .linear import Spread, all_covariates
 from .pilot import usable_weights
 from .smooth import Marginal, Plan, Reading, SmoothFamily
 from .survey import Survey
@@ -37,8 +38,7 @@ class Custom(Family):
     `z` is one row of the data's covariates, or None if it has none. `params` is any pytree, and is
     where the search starts; its numbers and float arrays are estimated, and come back as
     `fit.parameters`. The search is local. Pass `solver=solvers.Gradient(optimizer, batch_size=...)`
-    for any optax optimiser and for minibatches. Define `make_prior` once, since code is compiled
-    for each function object.
+    for any optax optimiser and for minibatches.
     """
 
     _static = ("make_prior",)
@@ -55,6 +55,9 @@ class Custom(Family):
             "make_prior": getattr(self.make_prior, "__name__", "<function>"),
             "params": self.params,
         }
+
+    def _covariates(self, data: Data) -> tuple[int, ...]:
+        return all_covariates(data)
 
     def _estimate(self, data: Data, init: Any, tol: Array, solver: Any) -> Estimate:
         start = _trainable(self.params if init is None else init)
@@ -189,14 +192,17 @@ class _Traced(SmoothFamily):
             Objective(terms, rows, seen.total_weight),
             terms.unravel.coordinates(self.start),
         )
-        return Plan(terms, frame, objective, rows, Starts(start[None, None], 0), None, [])
+        starts = Starts(start[None, None], 0)
+        return Plan(terms, frame, objective, Reduced(rows, True), starts, None, [])
 
     def _search(self, plan: Plan, tol: Array, solver: Solver) -> Summit:
         terms: Any = plan.terms
         return train(plan.objective, self.start, terms.unravel, tol, solver)
 
     def _reading(self, plan: Plan, summit: Summit, seen: Survey) -> Reading:
-        return Reading(summit.coordinates, namespace().ones(len(summit.coordinates), bool))
+        xp, size = namespace(), len(summit.coordinates)
+        status = xp.where(seen.single & (size > 1), Status.SINGLE_UNIT, Status.OK)
+        return Reading(summit.coordinates, xp.ones(size, bool), status=status)
 
     def _impossible_cause(self) -> str:
         return "gets a prior from make_prior that is invalid, or that does not suit its model"

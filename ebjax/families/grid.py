@@ -12,10 +12,12 @@ shift or scaling of the data, and otherwise depends on it only through the two e
 import numbers
 from typing import Any, ClassVar, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .._numerics import progress
-from .._numerics.arrays import as_array
+from .._numerics.arrays import as_array, resolution
 from .._numerics.cells import PHASE, Lattice, group
 from .._numerics.pytree import Array, Record, Tree
 from .._numerics.staging import bincount, fetch, is_eager, namespace, round_up, scatter_max
@@ -48,6 +50,7 @@ class OnGrid(Record):
             atoms = as_array("grid", grid, boolean=False)
             if not 1 <= atoms.ndim <= 1 + self._takes_vectors:
                 raise ValueError(f"grid has shape {atoms.shape}; it needs (M,), a size or None")
+            atoms = _through_zero(atoms, resolution(grid)) if len(atoms) else atoms
         super().__init__(atoms=atoms, size=size, **others)
         self._check_size(vectors=self._takes_vectors and (atoms is None or atoms.ndim == 2))
 
@@ -84,6 +87,21 @@ class OnGrid(Record):
             name = type(self).__name__
             raise ValueError(f"grid: CustomData needs the values of θ, as in {name}(grid=array)")
         return default_grid(model, rows, seen, self.size)
+
+
+def _through_zero(atoms: Array, spacing: float) -> Array:
+    """With 0 for a point that misses it by rounding, as in `arange(-3, 3, 0.1)`, and so has a sign.
+
+    Each step of such a grid rounds once. A point that is tiny on purpose has tiny neighbours.
+    """
+    xp = jnp if isinstance(atoms, jax.Array) else np
+    size = abs(atoms)
+    small = size <= len(atoms) * spacing * size.max(axis=0)
+    alone = size <= 1e-3 * xp.where(size > size.min(axis=0), size, xp.inf).min(axis=0)
+    residue = xp.where(small & alone & ((atoms < 0) & ~small).any(axis=0), atoms, 0)
+    return (
+        atoms - jax.lax.stop_gradient(residue) if xp is jnp else as_array("grid", atoms - residue)
+    )
 
 
 def moved_to(grid: Array, atoms: Array, weights: Array) -> Array:

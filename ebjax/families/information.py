@@ -13,6 +13,7 @@ from ..data.base import Data
 from ..dist import Coefficients
 from ..solvers.objective import DENSE_COORDINATES, Objective, Terms
 from ..solvers.sensitivity import Optimum
+from .base import Unavailable
 
 
 class ExpectedNormal(Terms):
@@ -75,7 +76,7 @@ def standard_errors(family: Any, data: Data, coordinates: Array, optimum: Optimu
     xp, (family, coordinates, optimum) = namespace(), fetch((family, coordinates, optimum))
     terms, rows = family._objective(data, optimum.context)
     if not terms.has_hessian(len(coordinates)):
-        raise ValueError(
+        raise Unavailable(
             f"standard errors take at most {DENSE_COORDINATES} parameters, not {len(coordinates)}"
         )
     free = optimum.free > 0

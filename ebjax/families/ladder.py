@@ -12,7 +12,7 @@ from .._numerics.pytree import Array, Tree
 from .._numerics.special import exp
 from .._numerics.staging import is_eager, namespace
 from .._numerics.units import Rows, fold_units, reduce_units
-from ..data.base import Data, ScaledData
+from ..data.base import FAR_SDS, Data, ScaledData
 from ..dist import Mixture, Normal, Uniform
 from .pilot import Pooled, located
 from .weights import ComponentLikelihood, ModelLayout
@@ -74,6 +74,7 @@ class Ladder(ModelLayout):
     shown: Array | None  # the components that the prior lists
 
     _likelihood: ClassVar[type["_Centred"]]
+    widths: ClassVar[float]  # how many of its scales a component reaches
     movable = property(lambda self: self.loc is None)
 
     def octaves(self, loc: Array) -> tuple[Array, Array]:
@@ -165,7 +166,7 @@ class _Uniforms(_Centred):
 
 
 class NormalLadder(Ladder):
-    _likelihood = _Normals
+    _likelihood, widths = _Normals, FAR_SDS
 
     def _arranged(self, scales: Array, live: Array, loc: Array) -> tuple[Tree, int]:
         xp = namespace()
@@ -173,7 +174,7 @@ class NormalLadder(Ladder):
 
 
 class UniformLadder(Ladder):
-    _likelihood = _Uniforms
+    _likelihood, widths = _Uniforms, 1.0
 
     def _arranged(self, scales: Array, live: Array, loc: Array) -> tuple[Tree, int]:
         xp = namespace()

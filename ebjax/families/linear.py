@@ -34,7 +34,8 @@ class Linear(Record):
                 if isinstance(columns, Sequence) and not isinstance(columns, str)
                 else (columns,)
             )
-            if not columns or not all(isinstance(c, str | numbers.Integral) for c in columns):
+            named = [isinstance(c, str | numbers.Integral) and type(c) is not bool for c in columns]
+            if not columns or not all(named):
                 raise ValueError(
                     f"columns must be names or positions of covariates, not {columns!r}"
                 )
@@ -46,16 +47,44 @@ class Linear(Record):
     def _positions(self, data: Data, argument: str) -> tuple[int, ...]:
         if data.covariates is None:
             raise ValueError(f"{argument}=Linear() needs data with covariates=")
-        names, count = column_names(data), data.covariates.shape[1]
-        for column in self.columns or ():
-            if column not in (names if isinstance(column, str) else range(count)):
+        names = column_names(data)
+
+        def position(column: str | int) -> int:
+            by_label = names.index(str(column)) if str(column) in names else None
+            by_place = (
+                None if isinstance(column, str) or column not in range(len(names)) else column
+            )
+            if by_label is None and by_place is None:
                 raise ValueError(f"{argument}: covariates has no column {column!r}, only {names}")
-        chosen = self.columns or range(count)
-        return tuple(names.index(c) if isinstance(c, str) else int(c) for c in chosen)
+            if None not in (by_label, by_place) and by_label != by_place:
+                raise ValueError(
+                    f"{argument}: {column} is the position of the column labelled "
+                    f"{names[int(column)]}, and the label of another; name the one you mean as "
+                    f"text, such as '{column}'"
+                )
+            return int(column) if by_label is None else by_label
+
+        chosen = tuple(map(position, self.columns)) if self.columns else all_covariates(data)
+        if any(names[index] == "intercept" for index in chosen):
+            raise ValueError(
+                f"covariates: column 'intercept' has the name of the intercept that {argument}="
+                "Linear() adds; rename or drop it"
+            )
+        return chosen
+
+
+def all_covariates(data: Data) -> tuple[int, ...]:
+    return tuple(range(0 if data.covariates is None else data.covariates.shape[1]))
+
+
+def used_covariates(parameters: dict[str, Any], data: Data) -> tuple[int, ...]:
+    """The positions that any `Linear` among them takes."""
+    lines = [(name, line) for name, line in parameters.items() if isinstance(line, Linear)]
+    return tuple(sorted({index for name, line in lines for index in line._positions(data, name)}))
 
 
 def column_names(data: Data) -> tuple[str, ...]:
-    return data.covariate_names or tuple(f"z{i}" for i in range(data.covariates.shape[1]))  # type: ignore[union-attr]
+    return data.covariate_names or tuple(f"z{index}" for index in all_covariates(data))
 
 
 class Design(Record):
@@ -75,7 +104,7 @@ class Design(Record):
 
 
 class Spread(NamedTuple):
-    """Of the fitted units' covariates."""
+    """Of the fitted units' covariates. A column that no parameter uses may have gaps."""
 
     centre: Array
     size: Array  # the largest distance from it
@@ -85,7 +114,7 @@ class Spread(NamedTuple):
         xp = namespace()
         weight, total, low, high = reduce_units(_ranges, _both_ranges, (covariates, weights))
         # So a constant column's centre is exactly its value.
-        centre = xp.clip(total / weight, low, high)
+        centre = xp.where(weight > 0, xp.clip(total / weight, low, high), 0.0)
         return cls(centre, xp.maximum(high - centre, centre - low))
 
 
@@ -96,8 +125,9 @@ def _by_column(covariates: Array) -> Array:
 
 def _ranges(rows: Tree) -> Tree:
     xp, columns, weights = namespace(), _by_column(rows[0]), rows[1]
-    zeroed, low, high = (xp.where(weights > 0, columns, a) for a in (0, xp.inf, -xp.inf))
-    return weights.sum(), zeroed @ weights, low.min(axis=1), high.max(axis=1)
+    counted = (weights > 0) & (columns == columns)
+    zeroed, low, high = (xp.where(counted, columns, a) for a in (0, xp.inf, -xp.inf))
+    return counted @ weights, zeroed @ weights, low.min(axis=1), high.max(axis=1)
 
 
 def _both_ranges(a: Tree, b: Tree) -> Tree:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._numerics.arrays import Check, raise_first
+from .._numerics.labels import shared_labels
 from .._numerics.precision import in_float64
 from .._numerics.pytree import Array, Tree
 from .._numerics.staging import fetch, is_eager, is_traced, namespace
@@ -16,6 +17,7 @@ from .._numerics.units import Rows, map_lazily, reduce_units
 from ..data import Data, NormalData, PoissonData, StudentData, VarianceData
 from ..dist import Conditional, Distribution, Shifted
 from ..dist.conditional import Coefficients, Rule
+from ..solvers.status import Status
 from .adaptive import Adaptive
 from .base import Estimate, Family, Report
 from .conjugate import Gamma, ScaledInvChi2
@@ -44,15 +46,18 @@ class LocationScale(Family):
     def __init__(self, base: Family, loc: Any = Linear(), scale: Any = Linear()) -> None:  # noqa: B008 (immutable)
         if not isinstance(base, Family) or isinstance(base, LocationScale | Adaptive):
             raise ValueError(f"base must be like families.NPMLE(), not {base!r}")
-        super().__init__(
-            base=base, loc=checked_parameter("loc", loc), scale=checked_parameter("scale", scale)
-        )
+        labels = shared_labels({"loc": loc, "scale": scale})
+        loc, scale = checked_parameter("loc", loc), checked_parameter("scale", scale)
+        super().__init__(base=base, loc=loc, scale=scale, _labels=labels)
+
+    def _covariates(self, data: Data) -> tuple[int, ...]:
+        return self._first_stage(data)[0]._covariates(data)
 
     def _first_stage(self, data: Data) -> tuple[Family, dict[str, str]]:
         """A family, and which of its parameters give ours."""
-        if isinstance(data, NormalData | StudentData):
+        if data._is(NormalData, StudentData):
             return Normal(self.loc, self.scale), {"loc": "loc", "scale": "scale"}
-        if not isinstance(data, PoissonData | VarianceData):
+        if not data._is(PoissonData, VarianceData):
             raise ValueError(f"data: LocationScale cannot standardise {type(data).__name__}")
         if isinstance(self.loc, Linear | None) or (
             not is_traced(self.loc) and (self.loc != 0).any()
@@ -76,7 +81,7 @@ class LocationScale(Family):
                 {name: value for name, value in values.items() if value.ndim}, False, data
             )
         rule = _Shifting._unchecked(None, values.get("loc"), values["scale"])
-        options: Any = {"like": data, "estimated": self.scale is None}
+        options: Any = {"like": data, "wide": True, "estimated": self.scale is None}
         rule, standard, change, noise = in_float64(_standardised, rule, frame, data, **options)
 
         if isinstance(init, Conditional) and isinstance(init.rule, _Shifting):
@@ -160,12 +165,10 @@ def _standard_rows(shared: Tree, block: Rows) -> Tree:
         jnp.broadcast_to(0.0 if a is None else a, block.size) for a in (moved.loc, moved.scale)
     )
     checks = _checks(loc, given)
-    scale = jnp.where(
-        (checks[0].failed | checks[1].failed) & (block.weights > 0),
-        jnp.nan,
-        jnp.where(block.weights > 0, given, 1.0),
-    )
-    first, second = rows.columns[:2]
+    failed = checks[0].failed | checks[1].failed
+    scale = jnp.where(failed, 1.0, given)
+    # Every model refuses this, where a NaN could pass for a row to omit.
+    first, second = jnp.where(failed, jnp.inf, rows.columns[0]), rows.columns[1]
     if isinstance(model, PoissonData):
         return (first, second * scale), 0 * scale, loc, given
 
@@ -176,12 +179,14 @@ def _standard_rows(shared: Tree, block: Rows) -> Tree:
 
     second = second if isinstance(model, VarianceData) else divided(second)
     changes = -model._screened(rows).weights * jnp.log(scale)
-    return (divided(first - loc), second), changes, loc, given
+    return (divided(first - jnp.where(failed, 0.0, loc)), second), changes, loc, given
 
 
 def _combined(first: Report, second: Report) -> Report:
+    """The status is the first stage's if that failed, or if the second has none to report."""
+    earlier = ~first.converged | (second.status == Status.OK)
     return second._replace(
         converged=first.converged & second.converged,
-        status=first.converged * second.status + ~first.converged * first.status,
+        status=earlier * first.status + ~earlier * second.status,
         steps=first.steps + second.steps,
     )

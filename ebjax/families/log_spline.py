@@ -1,10 +1,9 @@
 """Efron's g-model: a prior on a grid whose log weights are a penalised natural spline."""
 
 import math
-import numbers
 from typing import Any
 
-from .._numerics.arrays import Check, as_number, raise_first
+from .._numerics.arrays import Check, as_count, as_number, raise_first
 from .._numerics.pytree import Array, Tree
 from .._numerics.special import root
 from .._numerics.staging import branch, is_traced, namespace
@@ -15,8 +14,8 @@ from ..solvers.ascent import Summit, climb
 from ..solvers.base import Solver
 from ..solvers.objective import Objective
 from ..solvers.search import Starts
-from ..solvers.status import Status
 from .base import Flags
+from .coverage import grid_status, misses
 from .grid import OnGrid, moved_to
 from .pilot import pilot, stand_ins
 from .smooth import Marginal, Plan, Reading, SmoothFamily
@@ -45,10 +44,10 @@ class LogSpline(OnGrid, SmoothFamily):
     def __init__(
         self, grid: Any = None, df: int = 5, penalty: Any = 1.0, spike: Any = None
     ) -> None:
-        if not isinstance(df, numbers.Integral) or not 1 <= df <= 50:
+        if (df := as_count("df", df, 1)) > 50:
             raise ValueError(f"df must be a whole number from 1 to 50, not {df!r}")
         spike = None if spike is None else as_number("spike", spike)
-        super().__init__(grid, df=int(df), penalty=as_number("penalty", penalty), spike=spike)
+        super().__init__(grid, df=df, penalty=as_number("penalty", penalty), spike=spike)
         points = self.size if self.atoms is None else len(self.atoms)
         if points is not None and points <= df:
             raise ValueError(f"grid has {points} points; a spline with df={df} needs more")
@@ -97,10 +96,9 @@ class LogSpline(OnGrid, SmoothFamily):
         terms = self._terms(model, grid)
         grid, basis = terms.grid, terms.basis
         sample, cells = stand_ins(model, rows, seen)
-        guide = pilot(model, sample, (grid.min(), grid.max()))
-        beyond = xp.abs(guide.estimates - xp.clip(guide.estimates, grid.min(), grid.max()))
-        missed = (beyond > 10 * guide.errors).any() * Status.GRID_MISSES_DATA.value
-        fault = xp.where(coarse, Status.GRID_TOO_COARSE, missed)
+        guide = pilot(model, sample.rows, (grid.min(), grid.max()))
+        missed = self.atoms is not None and misses(model, rows, grid)
+        fault = grid_status(coarse, missed, seen.shortfall(model))
 
         def nearest(atoms: Array, weights: Array, floor: float) -> Array:
             """The coordinates whose log weights best match some given ones."""

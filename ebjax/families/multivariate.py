@@ -9,6 +9,7 @@ import numpy as np
 
 from .. import dist
 from .._numerics.arrays import Check, as_array, raise_first
+from .._numerics.labels import check_coordinates
 from .._numerics.pytree import Array, Tree
 from .._numerics.staging import is_traced, namespace
 from .._numerics.triangular import applied, gram, symmetrised, whitener
@@ -21,7 +22,7 @@ from ..solvers import Gradient, Newton
 from ..solvers.ascent import Summit
 from ..solvers.base import Solver
 from ..solvers.objective import Objective, Terms, expanded
-from ..solvers.search import Starts
+from ..solvers.search import Reduced, Starts
 from ..solvers.status import Status
 from .base import Estimate, Flags
 from .sample import SAMPLE_SIZE, draw_sample, typical
@@ -53,6 +54,7 @@ class MultivariateNormal(SmoothFamily):
     cov: Array | None
 
     def __init__(self, loc: Any = None, cov: Any = None) -> None:
+        check_coordinates({"loc": loc, "cov": cov}, square="cov")
         loc = None if loc is None else as_array("loc", loc, boolean=False)
         cov = None if cov is None else as_array("cov", cov, boolean=False)
         if loc is not None and loc.ndim > 1:
@@ -113,8 +115,9 @@ class MultivariateNormal(SmoothFamily):
             root = axes * xp.sqrt(xp.maximum(variances, 0.0)) @ axes.T
             init = terms.packed(inverse @ (init.loc - centre), root)
         objective = Objective(terms, rows, seen.total_weight)
-        sample = rows if rows.size <= 2 * SAMPLE_SIZE else pad_like(sample, rows, terms.width)
-        return Plan(terms, context, objective, sample, Starts(starts[:, None], 2), init, checks)
+        exact = rows.size <= 2 * SAMPLE_SIZE
+        few = Reduced(rows if exact else pad_like(sample, rows, terms.width), exact)
+        return Plan(terms, context, objective, few, Starts(starts[:, None], 2), init, checks)
 
     def _reading(self, plan: Plan, summit: Summit, seen: Survey) -> Reading:
         xp, terms = namespace(), plan.terms
@@ -127,7 +130,7 @@ class MultivariateNormal(SmoothFamily):
         free = xp.asarray([self.loc is None, self.cov is None])
         boundary = free & xp.stack([xp.asarray(False), ~kept.all()]) & xp.isfinite(summit.at.value)
         unidentified = free & ~plan.context[2].all()
-        alone = free.all() & (xp.maximum(seen.total_weight, seen.units) <= 1)
+        alone = free.all() & seen.single
         status = xp.where(alone, Status.SINGLE_UNIT, Status.OK)
         return Reading(
             coordinates,

@@ -13,7 +13,7 @@ from ..data import Data, MultivariateNormalData, NormalData
 from ..solvers.base import Solver
 from ..solvers.gradient import Gradient
 from ..solvers.objective import Objective, Terms
-from ..solvers.search import Starts
+from ..solvers.search import Reduced, Starts
 from .base import Estimate
 from .linear import Linear
 from .links import Link, Location, Scale
@@ -73,7 +73,7 @@ class Normal(Parametric):
         return {"loc": guide.centres(spreads), "scale": spreads[:, None]}
 
     def _model_checks(self, model: Data) -> list[Check]:
-        if self.reml and not isinstance(model, NormalData):
+        if self.reml and not model._is(NormalData):
             raise ValueError(f"reml needs NormalData, not {type(model).__name__}")
         return super()._model_checks(model)
 
@@ -83,7 +83,8 @@ class Normal(Parametric):
     def _plan(self, data: Data, rows: Rows, seen: Survey, init: Tree, solver: Solver) -> Plan:
         common = self.scale is None and not (self._linear() or self._varying())
         equal = data.columns[-1].ndim == 0 or (is_eager() and seen.finest == seen.widest)
-        if not (isinstance(data, NormalData) and common and equal and solver == Gradient()):
+        normal = data._is(NormalData) and type(self)._law is Normal._law
+        if not (normal and common and equal and solver == Gradient()):
             return super()._plan(data, rows, seen, init, solver)
         xp, model, count, se = namespace(), data._model(), seen.total_weight, seen.finest
         nothing = xp.zeros(()), xp.zeros(()), xp.zeros(())
@@ -108,7 +109,7 @@ class Normal(Parametric):
         centred = family._terms(model, (links | {"loc": Location(0.0, se + scale)}, {}, None))
         starts = Starts(optimum[None, None], 0)
         objective = Objective(self._maximand(centred), pair, count)
-        return Plan(terms, context, objective, pair, starts, None, self._checks())
+        return Plan(terms, context, objective, Reduced(pair, True), starts, None, self._checks())
 
 
 def _pooled(a: Tree, b: Tree) -> Tree:

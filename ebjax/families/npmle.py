@@ -9,11 +9,12 @@ from .._numerics.pytree import Array, Record, Tree
 from .._numerics.staging import is_traced, namespace
 from .._numerics.units import Rows, resident
 from ..data import MultivariateNormalData
-from ..data.base import Data, ScaledData
+from ..data.base import FAR_SDS, Data, ScaledData
 from ..dist import Discrete, Distribution, Mixture, Normal
 from ..solvers.mixture import MixtureSolver
 from ..solvers.weight_terms import WeightTerms
 from .base import Estimate, Fitted
+from .coverage import grid_status
 from .grid import OnGrid, moved_to
 from .links import Scale
 from .pilot import Pooled, located
@@ -70,7 +71,9 @@ class NPMLE(OnGrid, MixtureFamily):
         start = init[order] if init is not None and init.shape == grid.shape else init
         outcome = weighing.solve(*layout._replace(grid=grid[order]).at(0.0)[:2], start)
         outcome = outcome._replace(weights=outcome.weights[xp.argsort(order)])
-        return weighing.fitted(outcome, layout, coarse, shares)
+        missed = weighing.missed(outcome, grid, layout.reach)
+        fault = grid_status(coarse, missed, seen.shortfall(model))
+        return weighing.fitted(outcome, layout, fault, shares)
 
     def _objective(self, data: Data, context: Tree) -> tuple[WeightTerms, Rows]:
         model, rows = data._model(), data._rows()
@@ -80,6 +83,8 @@ class NPMLE(OnGrid, MixtureFamily):
 
 class _Atoms(ModelLayout):
     grid: Array
+
+    reach = property(lambda self: 0.0)
 
     def at(self, place: Array) -> tuple[Any, Tree, int]:
         return _AtomLikelihood._unchecked(self.model), self.grid, 0
@@ -138,6 +143,8 @@ class SmoothNPMLE(NPMLE):
 
 class _Smoothed(_Atoms):
     bandwidth: Array
+
+    reach = property(lambda self: FAR_SDS * self.bandwidth)
 
     def at(self, place: Array) -> tuple[Any, Tree, int]:
         live = namespace().ones(len(self.grid), bool)

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import jax
 
 from .._numerics.arrays import Check, as_array, raise_first
+from .._numerics.labels import shared_labels
 from .._numerics.pytree import Array, Record, Tree
 from .._numerics.staging import is_traced, namespace
 from .._numerics.units import Rows
@@ -21,7 +22,7 @@ from ..solvers.search import Starts
 from ..solvers.status import Status
 from .base import Flags
 from .information import ExpectedNormal
-from .linear import Linear, Spread, design
+from .linear import Linear, Spread, design, used_covariates
 from .links import Link
 from .pilot import Pilot, pilot, stand_ins, subsample, usable_weights
 from .regression import LinearRule, RegressionTerms
@@ -44,6 +45,7 @@ class Parametric(SmoothFamily):
     _peaks: ClassVar[int] = 3
 
     def __init__(self, **parameters: Any) -> None:
+        parameters["_labels"] = shared_labels(parameters)
         for name in self._links:
             parameters[name] = checked_parameter(name, parameters[name])
         Record.__init__(self, **parameters)
@@ -58,6 +60,9 @@ class Parametric(SmoothFamily):
 
     def _linear(self) -> dict[str, Linear]:
         return {n: getattr(self, n) for n in self._links if isinstance(getattr(self, n), Linear)}
+
+    def _covariates(self, data: Data) -> tuple[int, ...]:
+        return used_covariates(self._linear(), data)
 
     def _varying(self) -> Values:
         return {name: value for name, value in self._given().items() if value.ndim}
@@ -128,7 +133,7 @@ class Parametric(SmoothFamily):
 
     def _informing(self, terms: Any, coordinates: Array) -> Terms:
         inner = terms.inner if isinstance(terms, Restricted) else terms
-        if tuple(self._links) != ("loc", "scale") or not isinstance(inner.model, NormalData):
+        if tuple(self._links) != ("loc", "scale") or not inner.model._is(NormalData):
             return terms
         return ExpectedNormal._unchecked(inner, coordinates, inner is not terms)
 
@@ -147,7 +152,7 @@ class Parametric(SmoothFamily):
         model = data._model()
         checks = self._checks() + self._model_checks(model)
         sample, cells = stand_ins(model, rows, seen, cheap=has_closed_form(model, self._component))
-        guide = pilot(model, sample, self._support())
+        guide = pilot(model, sample.rows, self._support())
         context: Tree = self._scaled_links(guide), {}, None
         terms = self._terms(model, context)
         starts = Starts(terms.coordinates(self._candidates(guide)), self._peaks)
@@ -168,13 +173,13 @@ class Parametric(SmoothFamily):
             for name, chosen in columns.items():
                 designs[name], redundant = design(data, chosen, spread, weights)
                 checks.append(Check(redundant, "covariates", "is redundant"))
-            used = tuple(sorted({index for chosen in columns.values() for index in chosen}))
+            used = self._covariates(data)
             frame = Conditional._unchecked(None, spread.centre, data.covariate_names, used)
         rows = self._rows(data, rows)
         sample = subsample(
             rows._replace(weights=weights), cheap=has_closed_form(model, self._component)
         )
-        (own, covariates, varying), counts = sample
+        (own, covariates, varying), counts = sample.rows
         guide, slopes = pilot(model, Rows(own, counts), self._support()), None
 
         # Starts are those of a common prior, for what a linear fit of the location leaves.
@@ -205,7 +210,7 @@ class Parametric(SmoothFamily):
     def _reading(self, plan: Plan, summit: Summit, seen: Survey) -> Reading:
         xp, free, linear = namespace(), self._free(), self._linear()
         terms: Any = plan.terms
-        flat = flat_coordinates(plan.objective._replace(rows=plan.sample, cells=None), summit)
+        flat = flat_coordinates(plan.objective._replace(rows=plan.sample.rows, cells=None), summit)
         slight = terms.parts(xp.abs(xp.diagonal(summit.at.hessian)) < FLAT_CURVATURE)
         at, flats = self._settled(terms.parts(summit.coordinates), terms.parts(flat))
         ends = {}

@@ -22,6 +22,7 @@ from ..data.base import Data, ScaledData
 from ..data.normal import NormalData
 from ..data.peak import likelihood_peak
 from ..solvers import compression
+from ..solvers.search import Reduced
 from .survey import Survey, locate
 
 RUNGS = 24
@@ -121,21 +122,23 @@ def thinned_units(rows: Rows, size: int) -> Rows:
     return fetch(some) if some.size <= size else compression.thinned(some, size)
 
 
-def subsample(rows: Rows, *, cheap: bool = True) -> Rows:
+def subsample(rows: Rows, *, cheap: bool = True) -> Reduced:
     """Few enough rows to search on. Fewer still unless the likelihood is `cheap`."""
-    limit = sample_limit(cheap)
-    return _padded(fetch(rows) if _stands_for_itself(rows, cheap) else thinned_units(rows, limit))
+    exact = _stands_for_itself(rows, cheap)
+    return Reduced(
+        _padded(fetch(rows) if exact else thinned_units(rows, sample_limit(cheap))), exact
+    )
 
 
 class StandIns(NamedTuple):
     """Rows with nearly the data's likelihood. Small data stands for itself."""
 
-    sample: Rows
+    sample: Reduced
     cells: Rows | None = None  # if they are known to be good, and are worth having
 
 
 def stand_ins(model: Data, rows: Rows, seen: Survey, *, cheap: bool = True) -> StandIns:
-    def sampled() -> Rows:
+    def sampled() -> Reduced:
         return subsample(rows._replace(weights=usable_weights(model, rows)), cheap=cheap)
 
     if _stands_for_itself(rows, cheap):
@@ -149,10 +152,12 @@ def stand_ins(model: Data, rows: Rows, seen: Survey, *, cheap: bool = True) -> S
     )
     filled = (cells.weights > 0).any()
     sample = branch(
-        filled, lambda: _padded(compression.thinned(cells, sample_limit(cheap))), sampled
+        filled,
+        lambda: _padded(compression.thinned(cells, sample_limit(cheap))),
+        lambda: sampled().rows,
     )
     useful = is_eager() and filled and cells.size < rows.size / 8
-    return StandIns(sample, _padded(cells) if useful else None)
+    return StandIns(Reduced(sample, False), _padded(cells) if useful else None)
 
 
 def _located(shared: Tree, block: Rows) -> tuple[Array, Array, Array]:
@@ -181,7 +186,7 @@ def pilot(model: Data, rows: Rows, support: tuple[Array, Array]) -> Pilot:
         errors,
         weights / weights.sum(),
         model._domain[0] > -math.inf,
-        isinstance(model, NormalData),
+        model._is(NormalData),
     )
     if not isinstance(model, ScaledData):
         return found

@@ -89,7 +89,7 @@ def _traverse(
     return jax.lax.fori_loop(0, count, pick, (distances, jnp.zeros(room, int), jnp.zeros(room)))
 
 
-_farthest_first = compiled(_traverse, static_argnames="room")
+_farthest_first = compiled(_traverse)
 
 
 def _cycled(sample: Sample, start: int, stop: int) -> Array:

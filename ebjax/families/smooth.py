@@ -3,6 +3,7 @@
 from typing import ClassVar, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from .._numerics.arrays import Check, passes, raise_first
@@ -18,7 +19,7 @@ from ..solvers import Gradient, Newton
 from ..solvers.ascent import Summit
 from ..solvers.base import Solver
 from ..solvers.objective import Objective, Terms
-from ..solvers.search import Starts, maximise
+from ..solvers.search import Reduced, Starts, maximise
 from ..solvers.sensitivity import Optimum, Solved
 from ..solvers.status import Status
 from .base import NO_FLAGS, Family, Fitted, Flags, Report
@@ -35,7 +36,7 @@ class Marginal(Terms):
 
     @property
     def plain(self) -> bool:  # type: ignore[override]
-        return isinstance(self.model, NormalData)
+        return self.model._is(NormalData)
 
     def law(self, coordinates: Array) -> Law:
         raise NotImplementedError
@@ -52,7 +53,7 @@ class Plan(NamedTuple):
     terms: Terms
     context: Tree  # for `Family._objective`
     objective: Objective  # on the data, or on a sufficient statistic
-    sample: Rows
+    sample: Reduced
     starts: Starts
     init: Array | None
     checks: list[Check]
@@ -90,6 +91,8 @@ class SmoothFamily(Family):
         possible = xp.isfinite(summit.at.value)
         if is_eager() and not possible:
             self._raise_for_impossible_row(plan.objective, summit.coordinates)
+        if is_eager() and summit.gap == np.inf and not data._regular:
+            self._raise_for_undefined_derivative(plan.objective, summit.coordinates)
         summit = summit.or_else(possible, nowhere)
         coordinates, free, boundary, unidentified, fault = self._reading(plan, summit, seen)
 
@@ -113,12 +116,21 @@ class SmoothFamily(Family):
         return terms
 
     def _standard_errors(self, data: Data, coordinates: Array, optimum: Optimum) -> Tree:
-        return in_float64(standard_errors, self, data, coordinates, optimum, like=data)
+        return in_float64(standard_errors, self, data, coordinates, optimum, like=data, wide=True)
 
     def _raise_for_impossible_row(self, objective: Objective, coordinates: Array) -> None:
         terms = objective.terms
         bad = map_units(_impossible, (terms, coordinates), objective.rows, terms.width)
         raise_first([Check(np.asarray(bad), "data", self._impossible_cause())])
+
+    def _raise_for_undefined_derivative(self, objective: Objective, coordinates: Array) -> None:
+        terms = objective.terms
+        bad = map_units(_undefined, (terms, coordinates), objective.rows, terms.width)
+        cause = (
+            "has a likelihood whose first or second derivative is NaN or infinite; keep infinities "
+            "and logs of 0 out of both branches of each jnp.where, or use families.NPMLE"
+        )
+        raise_first([Check(np.asarray(bad), "data", cause)])
 
     def _impossible_cause(self) -> str:
         return "has a likelihood that is NaN, infinite, or zero under every prior of this family"
@@ -127,3 +139,13 @@ class SmoothFamily(Family):
 def _impossible(shared: Tree, block: Rows) -> Array:
     weights, values = shared[0].by_unit(shared[1], block)
     return (weights > 0) & ~(abs(values[0]) < np.inf)
+
+
+def _undefined(shared: Tree, block: Rows) -> Array:
+    terms, at = shared
+
+    def slope(at: Array) -> Array:
+        return jax.jvp(lambda at: terms.by_unit(at, block)[1][0], (at,), (jnp.ones_like(at),))[1]
+
+    first, second = jax.jvp(slope, (at,), (jnp.ones_like(at),))
+    return (terms.by_unit(at, block)[0] > 0) & ~jnp.isfinite(first + second)

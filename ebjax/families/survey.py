@@ -14,6 +14,7 @@ from .._numerics.staging import is_eager, namespace
 from .._numerics.units import Rows, fold_units
 from ..data.base import Data, ScaledData
 from ..solvers.compression import Frame
+from ..solvers.status import Status
 
 
 class Survey(NamedTuple):
@@ -30,8 +31,19 @@ class Survey(NamedTuple):
 
     @property
     def noise(self) -> Array:
-        """A typical standard error: their geometric mean."""
-        return namespace().exp(self.log_width / self.total_weight)
+        """A typical standard error: their geometric mean, or 0 for a model without a scale."""
+        xp = namespace()
+        return xp.nan_to_num(xp.exp(self.log_width / self.total_weight))
+
+    @property
+    def single(self) -> Array:
+        return namespace().maximum(self.units, self.total_weight) <= 1
+
+    def shortfall(self, model: Data) -> Array:
+        """The status of a family that is free to give the prior any centre and spread."""
+        xp = namespace()
+        status = xp.where(model._shows_spread(self.finest), Status.OK, Status.UNIDENTIFIED)
+        return xp.where(self.single, Status.SINGLE_UNIT, status)
 
     @property
     def anchored(self) -> Array:

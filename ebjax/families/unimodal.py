@@ -16,6 +16,7 @@ from ..solvers.mixture import MixtureSolver
 from ..solvers.status import Status
 from ..solvers.weight_terms import WeightTerms
 from .base import Fitted
+from .coverage import grid_status
 from .grid import moved_to
 from .ladder import MAX_RUNGS, Extent, Ladder, NormalLadder, UniformLadder
 from .links import Location, Scale
@@ -114,7 +115,7 @@ class _AroundMode(MixtureFamily):
         seen = survey(data, rows)
         weighing = Weighing(model, rows, seen, solver, tol, ~seen.invalid & passes(checks))
         if self.loc is None:
-            sample = stand_ins(model, rows, seen).sample
+            sample = stand_ins(model, rows, seen).sample.rows
             places = pilot(model, sample, model._domain).quantiles(xp.asarray(_MODE_LEVELS))
         else:
             places = self.loc[None]
@@ -130,12 +131,17 @@ class _AroundMode(MixtureFamily):
             penalty = self.extra_nulls * xp.log(outcome.weights[null])
             total = outcome.log_likelihood - xp.where(self.extra_nulls > 0, penalty, 0.0)
             outcome = outcome._replace(log_likelihood=total)
-        if self.scales is None:  # Default scales reach every unit, however low its density.
-            outcome = outcome._replace(lowest=0.0)
+        missed = False  # Default scales reach every unit, however low its density.
+        if self.scales is not None:
+            reach = ladder.widths * self.scales.max(initial=0.0)
+            missed = weighing.missed(outcome, xp.asarray(loc)[None], reach)
+        fault = grid_status(
+            coarse, missed, seen.shortfall(model) if self.loc is None else Status.OK
+        )
         ladder = ladder._replace(shown=np.flatnonzero(live) if is_eager() else None)
         context = centre, ladder._replace(model=None, loc=None, scales=None, extent=None)
         movable = (self.loc is None) & (loc > model._domain[0]) & (loc < model._domain[1])
-        return weighing.fitted(outcome, ladder, coarse, context, place=loc, movable=movable)
+        return weighing.fitted(outcome, ladder, fault, context, place=loc, movable=movable)
 
 
 class ScaleMixture(_AroundMode):

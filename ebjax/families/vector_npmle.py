@@ -13,9 +13,9 @@ from ..dist.discrete import VectorDiscrete
 from ..posterior.vector import as_vector_prior
 from ..solvers import driver
 from ..solvers.mixture import MixtureSolver, Problem
-from ..solvers.status import Status
 from ..solvers.weight_terms import WeightTerms
 from .base import Fitted
+from .coverage import grid_status
 from .sample import draw_sample, typical
 from .scatter import choose_seeds, grow_atoms
 from .survey import survey
@@ -63,12 +63,9 @@ class VectorNPMLE(MixtureFamily):
         outcome = driver.solve(
             problem, lambda *_: sample, solver, init, tol, valid=valid, argument="data"
         )
-        solved, (optimum, report) = Weighing(model, rows, seen, solver, tol, valid).fitted(
-            outcome, layout, coarse, seeds
-        )
-        missed = (report.status == Status.OK) & (outcome.lowest < FAR_LOG_KERNEL - self.dimension)
-        status = xp.where(missed, Status.GRID_MISSES_DATA, report.status)
-        return solved, (optimum, report._replace(status=status))
+        missed = outcome.lowest < FAR_LOG_KERNEL - self.dimension
+        fault = grid_status(coarse, missed, seen.shortfall(model))
+        return Weighing(model, rows, seen, solver, tol, valid).fitted(outcome, layout, fault, seeds)
 
     def _objective(self, data: Data, context: Tree) -> tuple[WeightTerms, Rows]:
         model: Any = data._model()

@@ -17,9 +17,9 @@ from ..posterior.update import update_component
 from ..solvers import EM, Newton, compression, driver
 from ..solvers.mixture import Likelihood, MixtureSolver, Problem
 from ..solvers.sensitivity import Solved
-from ..solvers.status import Status
 from ..solvers.weight_terms import Layout, weight_optimum
 from .base import Family, Fitted, Report
+from .coverage import misses
 from .survey import Survey, locate
 
 
@@ -77,13 +77,17 @@ class Weighing(NamedTuple):
             )
         return driver.solve(problem, compress, solver, init, tol, valid=valid, argument="data")
 
+    def missed(self, outcome: driver.Outcome, points: Array, reach: Array = 0.0) -> Array:
+        """Whether a unit lies far from all components, which are within `reach` of `points`."""
+        if isinstance(self.model, ScaledData):
+            return outcome.lowest < FAR_LOG_KERNEL
+        return misses(self.model, self.rows, points, reach)
+
     def fitted(
-        self, outcome: driver.Outcome, layout: Layout, coarse: Array, context: Tree, **place: Array
+        self, outcome: driver.Outcome, layout: Layout, fault: Array, context: Tree, **place: Array
     ) -> Fitted:
-        xp = namespace()
-        missed = isinstance(self.model, ScaledData) & (outcome.lowest < FAR_LOG_KERNEL)
-        fault = xp.where(coarse, Status.GRID_TOO_COARSE, missed * Status.GRID_MISSES_DATA.value)
-        status = xp.where(outcome.converged, fault, outcome.status)
+        """`fault` is the status if the solver has converged."""
+        status = namespace().where(outcome.converged, fault, outcome.status)
         coordinates, optimum = weight_optimum(outcome.weights, outcome.converged, context, **place)
         results = layout.results(coordinates[0], outcome.weights)
         solved = Solved(coordinates, outcome.log_likelihood + self.seen.log_peak, results)

@@ -1,10 +1,11 @@
 """Axes, colours, and a scale on which an outlier leaves room for the rest."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import FixedLocator, MaxNLocator
+from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator
 
 from .._numerics.pytree import Array
 
@@ -30,6 +31,10 @@ def legend(ax: Axes, title: str | None = None, loc: Any = "best") -> None:
 
 def quantiles(values: Array, weights: Array, levels: Any) -> Array:
     return np.quantile(values, levels, weights=weights, method="inverted_cdf")
+
+
+def _tick_label(labels: dict[float, str], at: float, _: Any) -> str:
+    return labels.get(at, f"{at:g}").replace("-", "−")
 
 
 class View(NamedTuple):
@@ -110,5 +115,5 @@ class View(NamedTuple):
             labels[extreme] = f"{extreme:.{digits}g}"
         axis = getattr(ax, f"{which}axis")
         axis.set_major_locator(FixedLocator(sorted(labels)))
-        axis.set_major_formatter(lambda at, _: labels.get(at, f"{at:g}").replace("-", "−"))
+        axis.set_major_formatter(FuncFormatter(partial(_tick_label, labels)))
         getattr(ax, f"set_{which}lim")(*limits)

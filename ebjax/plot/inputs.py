@@ -51,7 +51,7 @@ _VECTOR = "has a vector θ, and the plots show one number a unit"
 
 
 def model_of(data: Data) -> Model | None:
-    return _MODELS.get(type(data))
+    return _MODELS.get(data._likelihood)
 
 
 def _on_host(tree: Tree) -> Tree:
@@ -93,9 +93,7 @@ class Units(NamedTuple):
 
     def at(self, rows: Array) -> tuple[Distribution, Data]:
         """The prior and the data of these rows alone."""
-        own = {name: getattr(self.data, name) for name in ("columns", "weights", "covariates")}
-        chosen = jax.tree.map(lambda a: a[rows] if a.ndim else a, own)
-        return prior_at(self.prior, rows), self.data._replace(**chosen)
+        return prior_at(self.prior, rows), self.data._take(rows)
 
 
 def checked_units(fit_or_prior: Any, data: Any) -> Units:
@@ -109,8 +107,8 @@ def checked_units(fit_or_prior: Any, data: Any) -> Units:
     data._raise_for_bad_rows(fitting=False)
     with running(eagerly=True):
         columns, weights = data._rows()
-    present = ~_any(map(_is_nan, [*columns, weights]))
-    return Units(prior, data, columns, weights, present, present & data._informative(*columns))
+    present = ~_any(map(_is_nan, columns))
+    return Units(prior, data, columns, weights, present, data._observed(*columns))
 
 
 def prior_at(prior: Distribution, rows: Array) -> Distribution:

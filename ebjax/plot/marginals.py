@@ -90,7 +90,9 @@ def _simulated(units: Units, model: Model, rows: Array) -> list[Array]:
     levels = (steps * (round(_PAIRS * (math.sqrt(5) - 1) / 2) | 1) % _PAIRS + 0.5) / _PAIRS
     prior, data = units.at(rows)
     if isinstance(prior, Conditional):
-        prior = prior._replace(names=None).given(covariates_for(prior, data))
+        covariates = covariates_for(prior, data)
+        covariates = np.where(np.isnan(covariates), prior.centre, covariates)
+        prior = prior._replace(names=None).given(covariates)
         prior._raise_if_invalid()
     errors = in_float64(_errors, data, like=None)
     prior = jax.tree.map(

@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from .._numerics.arrays import as_number
+from .._numerics.labels import shared_labels
 from .._numerics.pytree import Array
 from ..fitting import Fit
 from ..posterior import posterior
@@ -105,6 +106,7 @@ def intervals(
     units, level = checked_units(fit, data), float(as_number("level", level))
     if not 0 < level < 1:
         raise ValueError(f"level must be strictly between 0 and 1, not {level}")
+    shared_labels({"data": data, "labels": labels})
     names = _checked_labels(labels, len(units.data))
     model, rows = model_of(units.data), rows_where(units.present)
     if isinstance(fit, Fit):

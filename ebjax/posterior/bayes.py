@@ -11,10 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._numerics.arrays import Check, raise_first
-from .._numerics.closure import Closure
 from .._numerics.columns import derived
 from .._numerics.pytree import Array, Tree
-from .._numerics.roughness import rough_points
+from .._numerics.roughness import Integrand, rough_points
 from .._numerics.staging import (
     compiled,
     fetch,
@@ -26,6 +25,7 @@ from .._numerics.staging import (
 from .._numerics.trapezoid import Hasty
 from .._numerics.units import MANY_ROWS, Rows, fold_units, map_units, take_units
 from ..data.base import Data, ScaledData
+from ..data.peak import lies_beyond, likelihood_peak
 from ..dist import Conditional, Discrete, Distribution, Mixture, PointMass
 from ..dist.base import LawSummary
 from ..dist.blend import groups_of
@@ -68,13 +68,18 @@ def _likely_support(width: int) -> int:
     return 12 if width <= 32 else 20 if width <= 64 else 64
 
 
+def core_of(prior: Distribution) -> Any:
+    """The distribution that all units share, up to shift and scale; or None."""
+    cores: list[Any] = []
+    prior._with_core(cores.append)
+    return cores[0] if cores else None
+
+
 def _on_support(
     whole: Distribution, units: int, run: Callable[[Distribution], T], fitted: bool
 ) -> T:
     """`run` on the prior without most of the atoms or components that have no mass."""
-    cores: list[Any] = []
-    whole._with_core(cores.append)
-    xp, prior = namespace(), cores[0] if cores else None
+    xp, prior = namespace(), core_of(whole)
     discrete = isinstance(prior, Discrete)
     stacked = discrete or (isinstance(prior, Mixture) and not isinstance(prior.components, tuple))
     if prior is None or not stacked or prior._units() is not None:
@@ -131,7 +136,7 @@ def _tiers(law: Law, model: Data, shared: Tree) -> Iterator[tuple[bool, Tree]]:
 
     Each serves most units, and shows which need the next.
     """
-    integrating = is_eager() and isinstance(shared, Closure)
+    integrating = is_eager() and isinstance(shared, Integrand)
     if isinstance(law, Discrete):
         guarded = not (is_eager() and isinstance(model, ScaledData))
         if integrating or not guarded:
@@ -139,7 +144,7 @@ def _tiers(law: Law, model: Data, shared: Tree) -> Iterator[tuple[bool, Tree]]:
     elif integrating:
         kinds = [type(group.components) for group in groups_of(law)]
         if all(has_closed_form(model, kind) for kind in kinds):
-            if all(map(covers_the_line, kinds)):
+            if all(map(covers_the_line, kinds)) and not shared.probes.size:
                 yield True, Hasty._unchecked(shared, None)
             if (breaks := rough_points(shared)) is not None:
                 yield True, Hasty._unchecked(shared, breaks)
@@ -183,8 +188,7 @@ class _Kernel:
     def __call__(self, shared: Tree, block: Rows) -> Summaries:
         model, common, argument = shared
         rows, varying, own = block.columns
-        # Frequencies do not enter a posterior, but a missing one marks an omitted row.
-        columns, usable = model._screened(Rows(rows.columns, 1.0 * ~jnp.isnan(rows.weights)))
+        columns, usable = model._screened(Rows(rows.columns, jnp.ones(block.size)))
 
         def one(row: Tree, informative: Array, invalid: Array, varying: Tree, own: Tree) -> Tree:
             source = common
@@ -199,7 +203,8 @@ class _Kernel:
             law = prior if isinstance(common, Discrete) else prior._law_for(model, row, informative)
             assert isinstance(law, Law)
             unit = update(law, model, row, informative, guarded=self.guarded)
-            faults = INVALID * invalid + IMPOSSIBLE * unit.impossible + FAR * unit.far
+            far = unit.far if isinstance(model, ScaledData) else _far(law, model, row) & informative
+            faults = INVALID * invalid + IMPOSSIBLE * unit.impossible + FAR * far
             faults += UNSUITABLE * leaves_domain(law, model)
             if isinstance(self.summary, FromMarginal):
                 value = self.summary.rule(partial(log_marginal, law, model), model, *row)
@@ -218,6 +223,16 @@ class _Kernel:
         if not self.guarded:  # A row that cannot be fitted has an unbounded kernel.
             invalid |= model._invalid(Rows(columns, usable), fitting=True)
         return jax.vmap(one)(columns, usable > 0, invalid, varying, own)
+
+
+def _far(law: Law, model: Data, row: Tree) -> Array:
+    """`Unit.far` for a model whose peak must be searched for."""
+    if isinstance(law, Discrete):
+        return lies_beyond(model, law.atoms, law.weights > 0, 0.0, *row)
+    low, high = law._support()
+    nearest = likelihood_peak(model, (low, high), *row)[0]
+    beyond = lies_beyond(model, nearest[None], jnp.ones(1, bool), 0.0, *row)
+    return beyond & ((low > -jnp.inf) | (high < jnp.inf))
 
 
 def _prior_of(common: Distribution, varying: list[Array]) -> Distribution:
@@ -301,7 +316,7 @@ def for_each_unit(
         index = None
         for guarded, argument in _tiers(law, model, shared):
             hasty, cost = isinstance(argument, Hasty), width + cost_of(law, model)
-            if isinstance(argument, Hasty | Closure) and not discrete:
+            if isinstance(argument, Hasty | Integrand) and not discrete:
                 cost *= argument.nodes if isinstance(argument, Hasty) else _ADAPTIVE_NODES
             part = map_units(
                 _Kernel(summary, guarded, checked=is_eager() and not conditional),

@@ -2,7 +2,7 @@
 
 An exact observation, with se = 0, is the limit of precise ones. Its marginal is the prior's
 density, halved at a jump. Where that is 0 or infinite, a finite log stands in that ranks components
-by their distance, so that a mixture's posterior is the nearest point of its support.
+by their distance. Its posterior is the observation itself.
 """
 
 import math
@@ -23,7 +23,7 @@ from ..dist.uniform import Uniform, clamp
 _EXACT_SE = 1e-100
 
 
-def _without_density(miss: Array) -> Array:
+def without_density(miss: Array) -> Array:
     """The log marginal of an exact observation that is on an atom, or misses the support."""
     miss = jax.lax.stop_gradient(jnp.abs(miss))
     z = jnp.where(miss == 0, 0.0, jnp.clip(miss * (1 / _EXACT_SE), 1e50, 1e150))
@@ -50,8 +50,9 @@ def normal_normal(prior: Normal, x: Array, se: Array) -> tuple[Array, Normal]:
     # Measured from the nearer of the two, the mean is exact when either is.
     from_x = x - offset * (error * error * precision)
     mean = jnp.where(wider, from_x, prior.loc + offset * (signal * signal * precision))
+    mean = jnp.where(degenerate, x, mean)
     sd = jnp.where(wider, signal * se, prior.scale * error) * jnp.sqrt(precision)
-    return jnp.where(degenerate, _without_density(offset), marginal), Normal._unchecked(mean, sd)
+    return jnp.where(degenerate, without_density(offset), marginal), Normal._unchecked(mean, sd)
 
 
 def normal_uniform(prior: Uniform, x: Array, se: Array) -> tuple[Array, TruncatedNormal]:
@@ -60,8 +61,8 @@ def normal_uniform(prior: Uniform, x: Array, se: Array) -> tuple[Array, Truncate
 
     nearest = jnp.where(low == high, low, clamp(x, low, high))
     density = -log(_or_one(high - low)) - jnp.where((x == low) | (x == high), math.log(2), 0.0)
-    limit = jnp.where((nearest == x) & (low < high), density, _without_density(x - nearest))
-    ends = jnp.where(exact, nearest, low), jnp.where(exact, nearest, high)
+    limit = jnp.where((nearest == x) & (low < high), density, without_density(x - nearest))
+    ends = jnp.where(exact, x, low), jnp.where(exact, x, high)
     return jnp.where(exact, limit, marginal), TruncatedNormal._unchecked(*ends, x, _or_one(se))
 
 
@@ -75,8 +76,8 @@ def normal_half_line(prior: HalfLine, x: Array, se: Array) -> tuple[Array, Trunc
     rate = jnp.where(exact, 1.0, 0.0) / jnp.where(exact, scale, 1.0)
     log_scale = log(jnp.where(exact, magnitude(scale), 1.0))
     density = -offset * rate - log_scale - jnp.where(offset == 0, math.log(2), 0.0)
-    limit = jnp.where(within, density, _without_density(offset))
-    fields = jnp.where(exact & within, x, prior.loc), jnp.where(exact, 0.0, prior.scale)
+    limit = jnp.where(within, density, without_density(offset))
+    fields = jnp.where(exact, x, prior.loc), jnp.where(exact, 0.0, prior.scale)
     return jnp.where(exact, limit, marginal), TruncatedHalfLine._unchecked(*fields, x, _or_one(se))
 
 

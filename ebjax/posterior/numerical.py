@@ -1,6 +1,5 @@
 """Bayes' rule by quadrature, for any sampling model and any component with a chart."""
 
-import math
 from collections.abc import Callable
 
 import jax
@@ -13,10 +12,12 @@ from .._numerics import quadrature
 from .._numerics.pytree import Array, Record
 from .._numerics.quadrature import Hint, Mesh, Nodes, Plan, change, chart_ends, frozen_unless
 from .._numerics.special import exp
-from ..data.base import Data, ScaledData
+from ..data.base import Data
+from ..data.normal import NormalData
 from ..data.peak import likelihood_peak
 from ..data.student import StudentData
 from ..dist.law import Atom, Component
+from .normal_pairs import without_density
 
 _LIGHT_TAILED, _HEAVY_TAILED = Plan(14, rough=False), Plan(20, rough=False)
 _ROUGH = Plan(64, rough=True)
@@ -56,9 +57,13 @@ class _Joint(Record):
 
     @property
     def plan(self) -> Plan:
-        if isinstance(self.model, StudentData):
+        if self.model._is(StudentData):
             return _HEAVY_TAILED
-        return _LIGHT_TAILED if isinstance(self.model, ScaledData) else _ROUGH
+        return _LIGHT_TAILED if self.model._regular else _ROUGH
+
+    @property
+    def multimodal(self) -> bool:
+        return not self.model._regular
 
 
 class NumericalPosterior(Component):
@@ -125,7 +130,7 @@ class NumericalPosterior(Component):
 
     def _is_observed(self) -> Array:
         low, high = self.joint.prior._support()
-        return (self.pinned > 0) & (low < high)
+        return (self.pinned > 0) & ((low < high) | (self.point != low))
 
     def _sample(self, key: Array, n: int) -> Array:
         """Inverts the integral of the polynomials that interpolate the density in each panel."""
@@ -166,7 +171,7 @@ def _solve(coefficients: Array, value: Array) -> Array:
 
 def _is_location_model(model: Data) -> bool:
     """Whether rows begin with an estimate of θ and its standard error."""
-    return isinstance(model, ScaledData) and model._domain == (-math.inf, math.inf)
+    return model._is(NormalData, StudentData)
 
 
 def _likelihood_hint(joint: _Joint) -> Hint:
@@ -202,8 +207,8 @@ def _moments(nodes: Nodes, origin: Array, unit: Array) -> tuple[Array, Array]:
     return mean, jnp.where(no_variance, jnp.inf, unit * unit * variance)
 
 
-def _exact_observation(joint: _Joint, observed: Array) -> tuple[Array, Array]:
-    """The prior's log density at x, and the nearest θ to x in its support."""
+def _exact_observation(joint: _Joint, observed: Array) -> Array:
+    """The prior's log density at x, or a finite stand-in outside its support."""
     prior, x = frozen_unless(observed, (joint.prior, joint.row[0]))
     low, high = prior._support()
     inside = observed & (x >= low) & (x <= high)
@@ -211,7 +216,9 @@ def _exact_observation(joint: _Joint, observed: Array) -> tuple[Array, Array]:
     (_, height), (slope, _) = jax.jvp(prior._from_chart, (prior._to_chart(at),), (jnp.ones(()),))
     density = height - 0.5 * jnp.log(slope * slope)
     nearest = jnp.where(x < low, low, jnp.where(x > high, high, x))
-    return jnp.where(inside & ~jnp.isnan(density), density, -jnp.inf), nearest
+    return jnp.where(
+        inside & (density > -jnp.inf), density, without_density(jnp.abs(x - nearest) + 1e-300)
+    )
 
 
 def integrate_pair(
@@ -222,7 +229,8 @@ def integrate_pair(
     low, high = (jnp.asarray(end, float) for end in component._support())
     collapsed, observed = low == high, False
     if _is_location_model(model):
-        observed = (row[1] == 0) & ~collapsed
+        exact = row[1] == 0
+        observed = exact & ~collapsed
         row = row[0], jnp.where(observed, 1.0, row[1]), *row[2:]
     joint = _Joint._unchecked(model, component, row, stop_gradient(jnp.stack([low, high])))
     hint, ends = _likelihood_hint(joint), chart_ends(joint)
@@ -246,10 +254,9 @@ def integrate_pair(
     rounding = jnp.where(collapsed & (log_total > -jnp.inf), at_point - log_total, 0.0)
     log_marginal, point = log_total + stop_gradient(rounding) + joint.log_constant(), low
     if _is_location_model(model):
-        density, nearest = _exact_observation(joint, observed)
-        log_marginal = jnp.where(observed, density, log_marginal)
-        point = jnp.where(observed, nearest, low)
-        mean, variance = jnp.where(observed, point, mean), jnp.where(observed, 0.0, variance)
+        log_marginal = jnp.where(observed, _exact_observation(joint, observed), log_marginal)
+        point = jnp.where(exact, row[0], low)
+        mean, variance = jnp.where(exact, point, mean), jnp.where(exact, 0.0, variance)
     pinned = jnp.where(collapsed | observed, 1.0, 0.0)
     fields = joint, hint, mesh, masses, log_total, mean, variance, pinned, point
     return log_marginal, NumericalPosterior._unchecked(*fields)

@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._numerics.arrays import Check, raise_first
+from .._numerics.labels import shared_labels
 from .._numerics.precision import in_float64
 from .._numerics.pytree import Array, Tree
+from .._numerics.quadrature import MOST_MODES
 from .._numerics.staging import fetch, is_eager, namespace
 from .._numerics.units import is_remote
 from .._numerics.warning import warn
@@ -30,6 +32,7 @@ from .vector import as_vector_prior, for_each_vector
 
 # A block's quantile searches all wait for its slowest, so a mixture gets small blocks.
 SEARCH_WIDTH = 128
+# Fewer rows fit in one or two blocks, which cost the same however many rows repeat.
 _MANY_COUNTS = 1024
 
 
@@ -52,6 +55,7 @@ def check_pair(prior: Any, data: Any) -> Distribution:
         raise ValueError(f"prior has a vector θ, which needs MultivariateNormalData: {prior!r}")
     if isinstance(prior, Conditional):
         prior._matched(data.covariates, data.covariate_names)
+    shared_labels({"data": data, "prior": prior})
     if prior._units() not in (None, len(data)):
         leaves = zip(prior._ranks(), jax.tree.leaves(prior), strict=True)
         name, shape = next((name, a.shape) for (name, rank), a in leaves if a.ndim > rank)
@@ -72,7 +76,7 @@ def _blanked(values: Tree, undefined: Array) -> Tree:
 
 def _distinct(prior: Distribution, data: Data, own: Tree) -> tuple[Data, Array | None]:
     """Many counts without their repeats, and each row's place among them."""
-    counts = isinstance(data, PoissonData | BinomialData) and len(data) >= _MANY_COUNTS
+    counts = data._is(PoissonData, BinomialData) and len(data) >= _MANY_COUNTS
     if not counts or not is_eager() or data.missing == "omit" or is_remote(data._rows()):
         return data, None
     if isinstance(prior, Conditional) or prior._units() or any(map(np.ndim, jax.tree.leaves(own))):
@@ -104,6 +108,8 @@ def summarise(
     undefined = summaries.flagged(INVALID | UNSUITABLE | IMPOSSIBLE)
     if is_eager() and summaries.faults.any():
         cause = "is impossible under the prior, so it has no posterior"
+        if not data._regular and not isinstance(data, MultivariateNormalData):
+            cause += f"; or has over {MOST_MODES} peaks, which need a Discrete prior"
         raise_first([Check(fetch(undefined), "data", cause)])
         far = summaries.flagged(FAR)
         warn(

@@ -1,26 +1,21 @@
 """From each unit's own error rate to that of the list which ends with it."""
 
+from .._numerics.columns import derived
 from .._numerics.pytree import Array
-from .._numerics.staging import fetch, namespace, placed
+from .._numerics.staging import fetch, is_eager, namespace, placed
 from ..data.base import Data
 
 
-def list_weights(data: Data) -> Array | None:
-    """How many units each row adds to a list: NaN for an omitted row, and None if all add one."""
-    if data.weights is None and data.missing == "raise":
-        return None
-    xp, (columns, weights) = namespace(), fetch(data._rows())
-    for column in columns:
-        weights = xp.where(xp.isnan(column).any(axis=tuple(range(1, column.ndim))), xp.nan, weights)
-    return weights
-
-
-def list_rates(rates: Array, data: Data) -> Array:
-    """`running_means` for each column of `rates`."""
-    weights = list_weights(data)
-    if rates.ndim == 1:
-        return running_means(rates, weights)
-    return namespace().stack([running_means(column, weights) for column in rates.T], axis=1)
+def list_rates(rates: Array, data: Data, outside: float = 1.0) -> Array:
+    """`running_means` for each column of `rates`. A row without data is in no list: `outside`."""
+    xp, rows = namespace(), data._rows()
+    listed = fetch(derived(data._model()._observed, (len(data),), *rows.columns))
+    weights = None if data.weights is None else fetch(rows.weights)
+    if not (is_eager() and listed.all()):
+        weights = xp.where(listed, 1.0 if weights is None else weights, 0.0)
+    columns = [rates] if rates.ndim == 1 else rates.T
+    means = [xp.where(listed, running_means(column, weights), outside) for column in columns]
+    return means[0] if rates.ndim == 1 else xp.stack(means, axis=1)
 
 
 def running_means(rates: Array, weights: Array | None) -> Array:

@@ -42,7 +42,7 @@ class StudentTimesNormal(Component):
         return unit, ((self.x - self.loc) / unit, (self.scale / unit) ** 2, (se / unit) ** 2, df)
 
     def _observed(self) -> Array:
-        return (self.se == 0) & (self.scale != 0)
+        return self.se == 0
 
     def _moments(self) -> tuple[Array, Array]:
         (unit, standard), observed = self._standardised(), self._observed()
@@ -108,7 +108,7 @@ def _window(low: Array, high: Array, x: Array, se: Array, df: Array) -> _Window:
 
 
 class TruncatedStudent(Component):
-    """x + se · t(df), restricted to [low, high]. With `se` 0, the point there nearest to x."""
+    """x + se · t(df), restricted to [low, high]. With `se` 0, the point x."""
 
     low: Array
     high: Array
@@ -118,8 +118,7 @@ class TruncatedStudent(Component):
 
     def _support(self) -> tuple[Array, Array]:
         x, exact = self.x, self.se == 0
-        nearest = jnp.where(x < self.low, self.low, jnp.where(x > self.high, self.high, x))
-        return jnp.where(exact, nearest, self.low), jnp.where(exact, nearest, self.high)
+        return jnp.where(exact, x, self.low), jnp.where(exact, x, self.high)
 
     def _row(self) -> tuple[Array, Array, Array]:
         return self.x, *_limits(jnp.where(self.se == 0, 1.0, self.se), self.df, jnp.array(False))

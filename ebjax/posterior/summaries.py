@@ -7,11 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._numerics.arrays import rows_from
+from .._numerics.arrays import as_count, rows_from
 from .._numerics.closure import Closure
 from .._numerics.devices import to_host
+from .._numerics.labels import check_coordinates, shared_labels
 from .._numerics.precision import in_float64
 from .._numerics.pytree import Array, Record, Tree
+from .._numerics.roughness import Integrand
 from .._numerics.staging import is_traced
 from ..data import MultivariateNormalData
 from ..data.base import Data
@@ -105,13 +107,12 @@ class Posterior(Record):
 
     def expect(self, f: Callable[[Array], Array]) -> Array:
         """E[f(θ) | x], for a JAX function `f` of one θ. The result has shape (N, *f's shape)."""
-        function = Closure("f", f, jax.ShapeDtypeStruct((), np.float64))
-        return self._run(_expect, shared=function)
+        return self._run(_expect, shared=Integrand(f))
 
     def sample(self, key: Array, n: int = 1) -> Array:
         """`n` independent draws for each unit, of shape (n, N), from a JAX random `key`."""
-        key = checked_key(key, n)
-        return self._run(Draws(int(n)), np.arange(len(self), dtype=float), key, int(n)).T
+        key, n = checked_key(key), as_count("n", n, 0)
+        return self._run(Draws(n), np.arange(len(self), dtype=float), key, n).T
 
     def outside_support(self) -> Array:
         """Whether each unit is about 10 standard errors or more from all of the prior's mass.
@@ -145,6 +146,7 @@ class Posterior(Record):
         return value
 
     def _argument(self, name: str, values: Any, *, probability: bool = False) -> Array:
+        shared_labels({"data": self.data, name: values})
         array = checked_argument(name, values, probability=probability)
         if array.shape not in ((), (len(self),)):
             raise ValueError(f"{name} has shape {array.shape}; it needs () or ({len(self)},)")
@@ -184,8 +186,8 @@ class VectorPosterior(Posterior):
 
     def sample(self, key: Array, n: int = 1) -> Array:
         """`n` independent draws for each unit, of shape (n, N, d), from a JAX random `key`."""
-        key, rows = checked_key(key, n), np.arange(len(self), dtype=float)
-        return super()._run(Draws(int(n)), rows, key, int(n)).swapaxes(0, 1)
+        key, n, rows = checked_key(key), as_count("n", n, 0), np.arange(len(self), dtype=float)
+        return super()._run(Draws(n), rows, key, n).swapaxes(0, 1)
 
     def _has_spike(self, null: Array) -> bool:
         if is_traced(self.prior, null):
@@ -195,6 +197,7 @@ class VectorPosterior(Posterior):
         return bool(np.any(self.prior.sd() == 0) and np.isin(self.prior.mean(), null).any())
 
     def _argument(self, name: str, values: Any, *, probability: bool = False) -> Array:
+        check_coordinates({"data": self.data, name: values})
         array, shape = checked_argument(name, values, probability=probability), self.data.x.shape
         if array.shape not in ((), shape[1:], shape):
             raise ValueError(f"{name} has shape {array.shape}; it needs (), {shape[1:]} or {shape}")

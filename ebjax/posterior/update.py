@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from .._numerics.pytree import Array
 from .._numerics.special import exp, log
 from ..data.base import FAR_LOG_KERNEL, Data, ScaledData
+from ..data.variance import VarianceData
 from ..dist import Discrete
 from ..dist.blend import Blend, Group
 from ..dist.law import Atom, Component, Law
@@ -18,25 +19,34 @@ _EXACT: dict[Any, Any] = normal_pairs.PAIRS | conjugate_pairs.PAIRS
 _PAIRS: dict[Any, Any] = _EXACT | student_pairs.PAIRS
 # About how many values any other pair holds for one component.
 QUADRATURE_WIDTH = 256
+# Under the rounding error of any variance that the posterior can hold, which is at least 1e-150.
+_NEAR_ZERO = 1e-200
 
 
 class Unit(NamedTuple):
     posterior: Law
     log_marginal: Array
-    far: Array  # whether the unit is about 10 standard errors or more from the prior's mass
+    far: Array  # whether a scaled model's unit is about 10 standard errors from the prior's mass
     impossible: Array
     origins: tuple[int, ...] = (0,)  # the prior's group behind each of the posterior's
 
 
 def has_closed_form(model: Data, kind: type) -> bool:
-    return kind is Atom or (type(model), kind) in _EXACT
+    return kind is Atom or (model._likelihood, kind) in _EXACT
+
+
+def _unless_exact(places: Array, model: Data, row: tuple[Array, ...], informative: Array) -> Array:
+    """An exact observation is θ itself, wherever the prior has its mass."""
+    exact = model._exact(*row)
+    return places if exact is False else jnp.where(exact & informative, row[0], places)
 
 
 def update_component(component: Component, model: Data, *row: Array) -> tuple[Array, Component]:
     """The log marginal density of an informative row, and its posterior."""
     if isinstance(component, Atom):
-        return model._log_kernel(component.loc, *row) + model._log_peak(*row), component
-    if pair := _PAIRS.get((type(model), type(component))):
+        posterior = Atom._unchecked(_unless_exact(component.loc, model, row, True))
+        return model._log_kernel(component.loc, *row) + model._log_peak(*row), posterior
+    if pair := _PAIRS.get((model._likelihood, type(component))):
         return pair(component, *row)
     return integrate_pair(model, component, *row)
 
@@ -95,13 +105,16 @@ def update(
     """
     if isinstance(prior, Discrete):
         return _update_discrete(prior, model, row, informative, guarded=guarded)
+    # At s2 = 0 all components' densities are 0 or infinite, and their ratios have a limit.
+    zero = row[0] == 0 if model._is(VarianceData) else False
+    near = row if zero is False else (jnp.where(zero, _NEAR_ZERO, row[0]), *row[1:])
     if isinstance(prior, Blend):
         groups = prior.groups
-        marginal, given = _update_groups(groups, model, row)
+        marginal, given = _update_groups(groups, model, near)
     else:
         assert isinstance(prior, Component)
         groups = (Group(jnp.ones(()), prior),)
-        marginal, component = update_component(prior, model, *row)
+        marginal, component = update_component(prior, model, *near)
         given = [Group(jnp.ones(()), component)]
     parts, origins = zip(
         *(
@@ -119,14 +132,19 @@ def update(
         estimate = model._from_scale(model._locate(*row)[0])
         kernel = sum(model._log_kernel_parts(jnp.clip(estimate, low, high), hull, *row))
         far = ((estimate < low) | (estimate > high)) & (kernel < FAR_LOG_KERNEL)
+        if zero is not False:  # A constant sample is no outlier.
+            far &= row[0] > model._spread(*row)[1] * low  # type: ignore[index]
         if isinstance(prior, Component) and has_closed_form(model, type(prior)):
             # A conjugate posterior exists even where the marginal density is 0 or underflows.
             impossible = (low == high) & (kernel == -jnp.inf)
+    if zero is not False:
+        marginal += jnp.where(zero & (row[1] != 2), model._log_peak(*row), 0.0)
+    inexact = jnp.logical_not(model._exact(*row))
     return Unit(
         parts[0].components if alone else Blend._unchecked(parts),
         jnp.where(informative, marginal, 0.0),
-        informative & far,
-        informative & impossible,
+        informative & far & inexact,
+        informative & impossible & inexact,
         origins,
     )
 
@@ -164,14 +182,15 @@ def _update_discrete(
     else:
         kernel = jnp.where(informative, model._log_kernels(prior.atoms, *row), 0.0)
         joint, shift = exp(kernel + jnp.log(prior.weights)), 0.0
-    posterior = Discrete._unchecked(prior.atoms, joint)
-    density = posterior._total()
+    atoms = _unless_exact(prior.atoms, model, row, informative) if guarded else prior.atoms
+    posterior = Discrete._unchecked(atoms, joint)
+    density = posterior._total() / prior._mass_in_all()
     log_kernel = jnp.where(
         jnp.isnan(density) & (shift == -jnp.inf), shift, jnp.log(density) + shift
     )
     return Unit(
         posterior,
         jnp.where(informative, log_kernel + model._log_peak(*row), 0.0),
-        informative & (log_kernel < FAR_LOG_KERNEL) & isinstance(model, ScaledData),
+        informative & (log_kernel < FAR_LOG_KERNEL) & jnp.logical_not(model._exact(*row)),
         ~(density > 0),
     )

@@ -81,7 +81,11 @@ def _update_mixture(prior: NormalMixture, model: Any, row: Tree, informative: Ar
 def _update_discrete(prior: Any, model: Any, row: Tree, informative: Array) -> Tree:
     kernels = jnp.where(informative, model._log_kernels(prior.atoms, *row), 0.0)
     (joint,), total, shift = _shares((Group(prior.weights, None),), [kernels])  # type: ignore[arg-type]
-    return VectorDiscrete._unchecked(prior.atoms, joint), jnp.log(total) + shift, True
+    return (
+        VectorDiscrete._unchecked(prior.atoms, joint),
+        jnp.log(total / prior._mass_in_all()) + shift,
+        True,
+    )
 
 
 @dataclass(frozen=True)
@@ -96,8 +100,7 @@ class _Kernel:
             invalid = model._invalid(rows, fitting=False) | prior._is_invalid()
             # A failed fit's NaN must not reach shared data through a cotangent of 0.
             prior = jax.tree.map(lambda leaf: jnp.where(jnp.isnan(leaf), 0.5, leaf), prior)
-        # Frequencies do not enter a posterior, but a missing one marks an omitted row.
-        columns, usable = model._screened(Rows(rows.columns, 1.0 * ~jnp.isnan(rows.weights)))
+        columns, usable = model._screened(Rows(rows.columns, jnp.ones(block.size)))
         update: Any = {VectorDiscrete: _update_discrete, NormalMixture: _update_mixture}.get(
             type(prior), _update_normal
         )

@@ -7,11 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._numerics.arrays import as_array
+from .._numerics.arrays import as_array, as_count
 from .._numerics.pytree import Array
 from .._numerics.staging import is_traced, namespace
 from .._numerics.warning import warn
 from .status import Status
+
+DEFAULT_TOL = 1e-8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,8 +21,7 @@ class Solver:
     max_steps: int
 
     def __post_init__(self) -> None:
-        if not isinstance(self.max_steps, numbers.Integral) or self.max_steps < 0:
-            raise ValueError(f"max_steps must be a whole number >= 0, not {self.max_steps!r}")
+        self.__dict__["max_steps"] = as_count("max_steps", self.max_steps, 0)
 
     def _status(self, converged: Array, steps: Array) -> Array:
         xp = namespace()

@@ -4,6 +4,7 @@ import dataclasses
 import numbers
 from typing import Any
 
+from .._numerics.arrays import as_count
 from .._numerics.pytree import Array
 from .._numerics.staging import namespace
 from .base import Solver
@@ -39,10 +40,7 @@ class Gradient(Solver):
     ) -> None:
         if not (optimizer is None or (hasattr(optimizer, "init") and hasattr(optimizer, "update"))):
             raise ValueError(f"optimizer must be like optax.adam(0.1), not {optimizer!r}")
-        if batch_size is not None and not (
-            isinstance(batch_size, numbers.Integral) and batch_size > 0
-        ):
-            raise ValueError(f"batch_size must be a whole number > 0 or None, not {batch_size!r}")
+        batch_size = None if batch_size is None else as_count("batch_size", batch_size, 1)
         if batch_size and optimizer is None:
             raise ValueError(
                 "batch_size needs an optimizer for noisy gradients, like optax.adam(0.01)"

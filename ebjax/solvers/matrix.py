@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from .._numerics import progress as progress_bar
 from .._numerics.arrays import Check, as_array, passes
 from .._numerics.implicit import solve_implicitly
+from .._numerics.labels import shared_labels
 from .._numerics.pytree import Array, Record, Tree
 from .._numerics.staging import fetch, is_eager, namespace
 from .._numerics.units import Rows, resident
 from . import driver
-from .base import announce, checked_solver, checked_tol
+from .base import DEFAULT_TOL, announce, checked_solver, checked_tol
 from .compression import by_members
 from .em import EM
 from .mixture import MixtureSolver, Problem
@@ -91,7 +92,7 @@ def mixture_weights(
     *,
     init: Any = None,
     solver: MixtureSolver | None = None,
-    tol: float = 1e-8,
+    tol: float = DEFAULT_TOL,
     progress: bool | None = None,
 ) -> MixtureFit:
     """Maximise Σ_i weights_i · log Σ_j w_j · exp(log_likelihoods_ij) over the simplex.
@@ -106,6 +107,7 @@ def mixture_weights(
     matrix = as_array("log_likelihoods", log_likelihoods, boolean=False, copy=False)
     if matrix.ndim != 2 or 0 in matrix.shape:
         raise ValueError(f"log_likelihoods has shape {matrix.shape}; it needs (N, M), not empty")
+    shared_labels({"log_likelihoods": log_likelihoods, "weights": weights})
     counts = as_array("weights", 1.0 if weights is None else weights)
     if counts.shape not in ((), matrix.shape[:1]):
         raise ValueError(

@@ -20,6 +20,13 @@ _SAMPLE_GAP, _ROUGH_GAP = 1e-11, 1e-5
 _REHEARSED_ROWS = 2**15
 
 
+class Reduced(NamedTuple):
+    """Rows to search on. Padding makes their number no guide to whether they are all the data."""
+
+    rows: Rows
+    exact: bool  # whether they have exactly the data's objective
+
+
 class Starts(NamedTuple):
     """Candidates of shape (places, variants, coordinates). Neighbouring places are alike.
 
@@ -84,17 +91,16 @@ def _best_summit(
 
 def maximise(
     objective: Objective,
-    stand_in: Rows,
+    stand_in: Reduced,
     starts: Starts,
     init: Array | None,
     tol: Array,
     solver: Solver,
 ) -> Summit:
-    """`stand_in` has about the same objective as all the rows, or exactly if it is no smaller."""
     xp = namespace()
-    sample, cells = objective._replace(rows=stand_in, cells=None), objective.cells
+    sample, cells = objective._replace(rows=stand_in.rows, cells=None), objective.cells
     progress.begin("searching")
-    exact = sample.rows.size >= objective.rows.size
+    exact = stand_in.exact
     summit = _best_summit(
         sample,
         *_chosen(sample, starts, init),
@@ -114,7 +120,7 @@ def maximise(
         limit = xp.minimum(max_steps, summit.steps + steps)
         return climb(stage, summit.coordinates, aim, summit.steps, limit)
 
-    if cells is not None and cells.size > stand_in.size:
+    if cells is not None and cells.size > stand_in.rows.size:
         summit = resumed(sample._replace(rows=cells), summit, _SAMPLE_GAP, solver.max_steps)
     if cells is not None and large:
         # The cells' Hessian serves unless the likelihood is a ridge, which a few steps show.

@@ -15,6 +15,7 @@ class Status(enum.IntEnum):
     GRID_MISSES_DATA = 6
     UNIDENTIFIED = 7
     SINGLE_UNIT = 8
+    COARSE_INPUT = 9
 
     @property
     def message(self) -> str:
@@ -28,8 +29,8 @@ _MESSAGES = {
         "the fit did not converge within the solver's max_steps; raise it or use the default solver"
     ),
     Status.STALLED: (
-        "the fit did not converge, since rounding error stopped its progress; "
-        "see whether gap is small enough, or raise tol"
+        "the fit did not converge, since rounding error or a likelihood that is not smooth "
+        "stopped its progress; see whether gap is small enough, or raise tol"
     ),
     Status.INVALID_INPUT: "the input is invalid; run it outside jit and vmap to see which row",
     Status.IMPOSSIBLE_DATA: "a unit's likelihood is NaN, infinite, or zero under every prior",
@@ -43,10 +44,15 @@ _MESSAGES = {
     ),
     Status.UNIDENTIFIED: (
         "a parameter is not identified: every value of it fits these data equally well, yet gives "
-        "other posteriors; fit.unidentified names it, and the family can hold it fixed"
+        "other posteriors; it is in fit.unidentified, or else is the prior's spread, and a named "
+        "family can hold it fixed"
     ),
     Status.SINGLE_UNIT: (
         "one unit cannot show the spread of a prior, nor can as many units as the prior's centre "
         "has coefficients; fit more units, or hold the spread fixed"
+    ),
+    Status.COARSE_INPUT: (
+        "the estimates' float type rounds them by more than their standard errors; subtract their "
+        "offset before they become floats of that type, or keep them in float64"
     ),
 }

@@ -1,6 +1,5 @@
 """An optax optimiser's own loop, on all the data or in minibatches."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -31,14 +30,13 @@ class _State(NamedTuple):
     done: Array
 
 
-@functools.cache
 def _transformation(optimizer: Any) -> Any:
     import optax  # Only these fits pay for the import.
 
     return optax.with_extra_args_support(optimizer or optax.lbfgs())
 
 
-@functools.partial(compiled, static_argnames="optimizer")
+@compiled
 def _first_state(point: Tree, *, optimizer: Any) -> _State:
     state = _State(
         point, _transformation(optimizer).init(point), jnp.zeros((), int), jnp.asarray(False)
@@ -53,7 +51,7 @@ def _minibatch(objective: Objective, size: int, seed: Array, step: Array) -> Obj
     return objective._replace(rows=batch, total_weight=objective.total_weight * size / rows.size)
 
 
-@functools.partial(compiled, static_argnames=("optimizer", "batch_size"))
+@compiled
 def _advance(
     objective: Objective,
     chart: Any,

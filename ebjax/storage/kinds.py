@@ -62,14 +62,24 @@ FAMILIES: dict[str, tuple[type, tuple[str, ...]]] = {
 # Records of arrays, each with a letter for the length of each axis.
 # fmt: off
 ARRAYS: dict[type, dict[str, str]] = {
-    Trend: {"centre": "p", "below": "p", "above": "p", "spread": "", "loc": "p", "scale": "p",
+    Trend: {"centre": "p", "below": "p", "above": "p", "spread": "p", "loc": "p", "scale": "p",
             "covariance": "pp", "origin": ""},
     Evidence: {"units": "", "noise": "", "slopes": "", "located": "", "scaled": "", "spiked": "",
-               "centre": "p", "precision": "pp"},
+               "centre": "p", "precision": "pp", "unknown": "p"},
     dist.NormalMixture: {"weights": "k", "locs": "kd", "covs": "kdd"},
 }
 # fmt: on
-_FIT_NUMBERS = "log_likelihood", "gap", "converged", "steps", "units", "noise"
+# The kinds of dtype that each can have, and its least value.
+_FIT_NUMBERS = {
+    "log_likelihood": ("f", -np.inf),
+    "gap": ("f", 0),
+    "converged": ("b", 0),
+    "steps": ("iu", 0),
+    "units": ("f", 5e-324),
+    "noise": ("f", 0),
+}
+# In the records above, these are never negative.
+_SIZES = "spread", "noise", "slopes", "located", "scaled", "spiked", "unknown"
 _FIT_FLAGS = "boundary", "unidentified"
 _BATCH = "it is a batch from vmap; save one at a time, as jax.tree.map(lambda a: a[i], batch)"
 
@@ -102,13 +112,25 @@ def read(node: Node) -> Distribution | Fit:
     if node["kind"] != "fit":
         return _read_prior(node)
     fields = {name: read_array(node, name, 0) for name in _FIT_NUMBERS}
+    for name, (kinds, least) in _FIT_NUMBERS.items():
+        value = np.asarray(fields[name])
+        if (
+            value.dtype.kind not in kinds
+            or value < least
+            or (name == "units" and not value < np.inf)
+        ):
+            raise ValueError(f"{name} is {value}, which no fit gives")
     for name in _FIT_FLAGS:
         names, mask = typed_tuple(node[name], "names", str), read_array(node[name], "flagged", 1)
-        if len(names) != len(mask):
-            raise ValueError(f"{name} has {len(mask)} flags for {len(names)} names")
+        if len(names) != len(mask) or mask.dtype != bool:
+            raise ValueError(
+                f"{name} has {len(mask)} flags of type {mask.dtype} for {len(names)} names"
+            )
         fields[name] = Flags(names=names, mask=mask)
     if node["status"] not in Status.__members__:
         raise ValueError(f"status is the unknown {node['status']!r:.40}")
+    if node["status"] == "OK" and not fields["converged"]:
+        raise ValueError("status is OK for a fit that has not converged")
     return Fit(
         prior=_read_prior(node["prior"]),
         parameters=read_value(node["parameters"], "parameters"),
@@ -194,6 +216,8 @@ def _read_arrays(node: Node, kind: Any) -> Any:
     lengths: dict[str, int] = {}
     for name, axes in ARRAYS[kind].items():
         arrays.append(read_array(node, name, len(axes)))
+        if name in _SIZES and (arrays[-1] < 0).any():
+            raise ValueError(f"{name} is negative")
         for axis, length in zip(axes, arrays[-1].shape, strict=True):
             if lengths.setdefault(axis, length) != length or not np.isfinite(arrays[-1]).all():
                 raise ValueError(f"{name} is not finite, or has the wrong shape {arrays[-1].shape}")

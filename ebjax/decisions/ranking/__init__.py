@@ -1,16 +1,15 @@
 """Where each unit stands among all the units, given a prior."""
 
-import numbers
 from typing import Any
 
-import jax
 import numpy as np
 
+from ..._numerics.arrays import as_count
 from ..._numerics.precision import in_float64
 from ..._numerics.pytree import Array
 from ..._numerics.staging import fetch, is_traced
 from ...data.base import Data
-from ...dist import Distribution
+from ...dist import Discrete, Distribution, Mixture, PointMass
 from ...dist.base import moments
 from ...posterior.passes import check_pair, summarise
 from .cohort import Cohort
@@ -34,7 +33,7 @@ def expected_ranks(prior: Any, data: Data, *, largest: bool = True) -> Array:
     array([1.47, 2.53, 2.  ])
     """
     prior = _checked(prior, data, largest)
-    return in_float64(_ranks, prior, data, like=data, largest=bool(largest))
+    return in_float64(_ranks, prior, data, like=None, largest=bool(largest))
 
 
 def top_probability(prior: Any, data: Data, k: int, *, largest: bool = True) -> Array:
@@ -48,11 +47,8 @@ def top_probability(prior: Any, data: Data, k: int, *, largest: bool = True) -> 
     array([0.63, 0.1 , 0.27])
     """
     prior = _checked(prior, data, largest)
-    if isinstance(k, np.ndarray | jax.Array) and not k.ndim and not is_traced(k):
-        k = k.item()
-    if isinstance(k, bool) or not isinstance(k, numbers.Integral) or k < 1:
-        raise ValueError(f"k must be a whole number >= 1, not {k!r}")
-    return in_float64(_top, prior, data, like=data, k=int(k), largest=bool(largest))
+    k = as_count("k", k, 1)
+    return in_float64(_top, prior, data, like=None, k=k, largest=bool(largest))
 
 
 def _checked(prior: Any, data: Any, largest: Any) -> Distribution:
@@ -71,6 +67,9 @@ def _cohort(prior: Distribution, data: Data) -> Cohort:
     prior, data = fetch((prior, data))
     # This raises or warns for any unit without a sound posterior, by its row in the input.
     summarise(prior, data, None, None, summary=moments, width=0)
+    if isinstance(prior, Discrete) and np.any(data._exact(*data.columns)):
+        # Such a unit lies off the atoms, so the posteriors share none.
+        prior = Mixture._unchecked(prior.weights, PointMass._unchecked(prior.atoms))
     weights = np.ones(()) if data.weights is None else np.nan_to_num(data.weights)
     return Cohort(prior, data, np.broadcast_to(weights, len(data)))
 

@@ -41,8 +41,7 @@ class Cohort(NamedTuple):
         if prior._units() is not None:
             common, own = prior._split()
             prior = common._joined([leaf[rows] for leaf in own])
-        data = jax.tree.map(lambda leaf: leaf[rows] if leaf.ndim else leaf, self.data)
-        return Cohort(prior, data, self.weights[rows])
+        return Cohort(prior, self.data._take(rows), self.weights[rows])
 
     def breadth(self) -> tuple[int, int]:
         """About how many components a posterior has, and how many values they cost."""

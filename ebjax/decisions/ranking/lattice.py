@@ -67,7 +67,7 @@ def _by_count(counts: Array, sizes: Array, order: int) -> _Chart:
 
 def _chart(data: Data) -> _Chart | None:
     first, *others = (np.broadcast_to(c, len(data)) if not c.ndim else c for c in data.columns)
-    kind = type(data)
+    kind = data._likelihood
     if kind is NormalData or (kind is StudentData and np.all(others[1] == others[1][0])):
         return _by_error(first, *others)
     if kind is PoissonData:
@@ -107,8 +107,6 @@ def condense(cohort: Cohort) -> Condensed:
         return unchanged
 
     inside = (chart.levels >= 0) & (chart.levels < _LEVELS - 1) & (weights >= 1)
-    if data.covariates is not None:  # A row that misses one is omitted, whatever its columns hold.
-        inside &= ~np.isnan(data.covariates).any(axis=1)
     levels = np.where(inside, chart.levels, 0.0)
     lower = levels.astype(np.intp)
     rise = levels - lower

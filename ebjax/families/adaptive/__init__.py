@@ -20,8 +20,8 @@ from ...posterior.bayes import total_log_marginal
 from ...solvers import EM, Newton
 from ...solvers.base import checked_solver
 from ...solvers.status import Status
-from ..base import Estimate, Family, Report
-from ..linear import column_names
+from ..base import Estimate, Family, Report, Unavailable
+from ..linear import all_covariates, column_names
 from ..survey import Survey, survey
 from .candidates import NAMES
 from .regression import Units
@@ -67,16 +67,16 @@ class Adaptive(Family):
         if isinstance(solver, EM):
             raise ValueError("solver: Adaptive has no EM; pass families.NPMLE() with it")
         steps = checked_solver(solver, self._solvers, "Adaptive").max_steps
-        used = tuple(range(0 if data.covariates is None else data.covariates.shape[1]))
+        used = all_covariates(data)
         if len(used) > _MOST_COVARIATES:
             raise ValueError(f"covariates: {len(used)} are past the limit of {_MOST_COVARIATES}")
         options: Any = {"conjugate": conjugate.name, "used": used, "max_steps": steps}
-        *found, _ = in_float64(estimate, data, tol, like=data, **options)
+        *found, _ = in_float64(estimate, data, tol, like=data, wide=True, **options)
         return Estimate._make([*found, _no_standard_errors])
 
 
 def _no_standard_errors() -> Tree:
-    raise ValueError("Adaptive estimates mixture weights, which have no standard errors")
+    raise Unavailable("Adaptive estimates mixture weights, which have no standard errors")
 
 
 def _found(
@@ -119,7 +119,8 @@ def _prior(data: Data, conjugate: Conjugate, found: Found, used: tuple[int, ...]
 
 def _parameters(data: Data, conjugate: Conjugate, found: Found, used: tuple[int, ...]) -> Tree:
     names = [NAMES[0], "skewed peak" if conjugate.bounded else NAMES[1], *NAMES[2:]]
-    features = ("log se", *column_names(data)) if used else ("log se",)
+    given = column_names(data) if used else ()
+    features = "log se", *(name + " (covariate)" * (name == "log se") for name in given)
     return {
         "shares": dict(zip(names, found.average.shares, strict=True)),
         "df": found.average.df,
@@ -136,7 +137,7 @@ def estimate(
     seen = survey(constant(data), constant(resident(data._rows())), constants=False)
     sizes = xp.stack([-seen.low, seen.high, seen.widest, 1 / seen.finest])
     if is_eager() and sizes.max() > _LARGEST:
-        raise ValueError(
+        raise Unavailable(
             "data: an estimate or a standard error is beyond 1e±140, the limit of the adaptive "
             "prior; rescale the data, or use families.NPMLE() and its posterior"
         )
@@ -149,10 +150,8 @@ def estimate(
     progress.begin("exact pass", rows.size)
     results = prior, _parameters(data, kind, found, used), total_log_marginal(prior, data)
     results = jax.tree.map(lambda leaf: xp.where(valid, leaf, xp.nan), results)
-    converged, single = valid & (gap <= tol * units), xp.maximum(seen.units, units) <= 1
-    status = xp.where(
-        converged & single, Status.SINGLE_UNIT, Newton(max_steps)._status(converged, steps)
-    )
+    converged = valid & (gap <= tol * units)
+    status = xp.where(converged, seen.shortfall(data), Newton(max_steps)._status(converged, steps))
     status = xp.where(valid, status, Status.INVALID_INPUT)
     report = Report(constant(gap), converged, status, steps, units=units, noise=seen.noise)
     return *results, report, found.average.evidence

@@ -166,11 +166,16 @@ def regress(
 
 
 def standardised(features: Array, counts: Array) -> tuple[Array, Array, Array]:
-    """Each column's mean and sd, and the columns in those units. A constant one becomes 0."""
+    """Each column's mean and sd, and the columns in those units. A constant one becomes 0.
+
+    So does a missing value.
+    """
     xp = namespace()
-    features = xp.where(counts[:, None] > 0, features, features[counts.argmax()])
-    centre = counts @ features / counts.sum()
-    sd = root(counts @ (features - centre) ** 2 / counts.sum())
+    known = (counts[:, None] > 0) & ~xp.isnan(features)
+    total = xp.where(known.any(axis=0), counts @ known, 1.0)
+    centre = counts @ xp.where(known, features, 0.0) / total
+    features = xp.where(known, features, centre)
+    sd = root(counts @ (features - centre) ** 2 / total)
     varies = sd > 1e-12 * xp.abs(centre)
     sd = xp.where(varies, sd, 1.0)
     return centre, sd, varies * (features - centre) / sd

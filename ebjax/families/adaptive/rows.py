@@ -12,9 +12,10 @@ from ..._numerics.devices import kept_whole
 from ..._numerics.pytree import Array, Tree
 from ..._numerics.special import exp, log
 from ..._numerics.staging import constant, fetch, namespace
-from ..._numerics.units import Rows, evenly_spread, fold_units
+from ..._numerics.units import Rows, evenly_spread, fold_units, overview
 from ...data.base import Data, ScaledData
-from ..pilot import located
+from ..pilot import located, usable_weights
+from ..sample import Sample
 from ..survey import Survey
 
 MOST_DIRECT_ROWS = 1024
@@ -115,10 +116,15 @@ def sample(data: Data, rows: Rows, used: tuple[int, ...]) -> tuple[Rows, Array]:
     """Some rows and their covariates. A sample counts for no more units than it holds."""
     xp, size = namespace(), _SAMPLED_ROWS if isinstance(data, ScaledData) else MOST_DIRECT_ROWS
     both = rows._replace(columns=(rows.columns, data.covariates if used else None))
-    (columns, covariates), weights = kept_whole(evenly_spread(both, size))
-    if rows.size > size:
-        held = xp.where(weights > 0, weights, 0.0) * (size / rows.size)
-        weights = held * xp.minimum(held.sum() / (held @ held), 1.0)
+    if rows.size <= size:
+        (columns, covariates), weights = kept_whole(fetch(both))
+    else:
+        # Rows are drawn by weight, so that the sample is not spent on those that are left out.
+        both = overview(both._replace(weights=usable_weights(data._model(), rows)), 64 * size)
+        both, units = kept_whole(fetch(both)), rows.size / both.size
+        drawn = Sample.of(constant(both.weights), size)
+        (columns, covariates), weights = drawn.rows(both)
+        weights = weights * xp.minimum(both.weights[drawn.index].sum() / units / weights.sum(), 1.0)
     if not used:
         return Rows(columns, weights), xp.zeros((len(weights), 0))
     wanted = np.isin(np.arange(covariates.shape[1]), used)

@@ -46,7 +46,7 @@ def trend_of(units: Units, covariates: Array) -> tuple[Trend, Array]:
         centre=centre + xp.log(units.errors[0]) * (xp.arange(len(sd)) == 0),
         below=offsets.min(axis=0),
         above=offsets.max(axis=0),
-        spread=sd[0],
+        spread=sd * z.any(axis=0),
         loc=loc.kept() * loc.coefficients[1:] / sd,
         scale=scale.kept() * scale.coefficients[1:] / sd,
         covariance=loc.kept() * loc.covariance[1:, 1:] * xp.outer(per_unit, per_unit),

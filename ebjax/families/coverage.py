@@ -1,0 +1,44 @@
+"""Whether a grid that the user gave reaches every unit."""
+
+import operator
+
+import jax
+import jax.numpy as jnp
+
+from .._numerics import progress
+from .._numerics.pytree import Array, Tree
+from .._numerics.staging import namespace
+from .._numerics.units import Rows, fold_units
+from ..data.base import FAR_LOG_KERNEL, Data, ScaledData
+from ..data.peak import lies_beyond
+from ..solvers.status import Status
+
+
+def _add_missed(shared: Tree, count: Array, block: Rows) -> tuple[Array, None]:
+    model, grid, reach = shared
+    columns, weights = model._screened(block)
+
+    def missed(*row: Array) -> Array:
+        if isinstance(model, ScaledData):
+            return model._log_kernels(grid, *row).max() < FAR_LOG_KERNEL
+        return lies_beyond(model, grid, jnp.ones(len(grid), bool), reach, *row)
+
+    return count + (jax.vmap(missed)(*columns) & (weights > 0)).sum(), None
+
+
+def misses(model: Data, rows: Rows, grid: Array, reach: Array = 0.0) -> Array:
+    """Whether a unit is about 10 standard errors or more from every point, in one pass.
+
+    A custom model's unit must also be further than `reach`.
+    """
+    xp = namespace()
+    progress.begin("checking the grid", rows.size)
+    shared, width = (model, grid, xp.asarray(reach, float)), max(len(grid), 32)
+    options: Tree = {"merge": operator.add, "width": width, "keep": False, "in_cache": True}
+    return fold_units(_add_missed, shared, xp.zeros(()), rows, **options)[0] > 0
+
+
+def grid_status(coarse: Array, missed: Array, otherwise: Array) -> Array:
+    xp = namespace()
+    status = xp.where(missed, Status.GRID_MISSES_DATA, otherwise)
+    return xp.where(coarse, Status.GRID_TOO_COARSE, status)
