@@ -290,20 +290,19 @@ def change(index, case, fit):
     return f"{fit.status.name} at {fit.log_likelihood!r}, from {status} at {total!r}"
 
 
-def outcome(index, seed=0):
+def outcome(index, seed=0, *, intervals=True):
     """One of `OUTCOMES`, and a remark."""
     case = problem(index, seed)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("error")
             warnings.simplefilter("ignore", eb.FitWarning)
-            warnings.simplefilter("ignore", DeprecationWarning)
             data = case.data()
             fit = eb.fit(data, case.family)
             post = fit.posterior(data)
             results = {"log_likelihood": fit.log_likelihood, "mean": post.mean(), "sd": post.sd()}
             results["prior"] = np.concatenate([np.ravel(a) for a in jax.tree.leaves(fit.prior)])
-            if case.units.model != "vector":
+            if intervals and case.units.model != "vector":
                 results["interval"] = fit.interval(data)
     except Exception as error:
         if isinstance(error, ValueError) and "no grid within the limit" in str(error):
@@ -323,7 +322,6 @@ def sweep(indices, seed=0):
     """Counts of the outcomes. Prints a line for each pair and for each fit that failed."""
     counts = Counter()
     for name, group in groupby(indices, lambda index: PAIR_OF[index].title):
-        jax.clear_caches()  # Thousands of programs would pass the system's limit on memory maps.
         own, start = Counter(), time.process_time()
         for index in group:
             result, remark = outcome(index, seed)

@@ -97,11 +97,32 @@ def gradients(family, transform):
     assert_allclose((found * shard(direction)).sum(), expected, rtol=1e-3)
 
 
+def inside_shard_map():
+    """Each device fits its own units, with a standard error that all share."""
+
+    def means(x, se):
+        data = eb.NormalData(x, se)
+        return eb.fit(data, F.Normal()).posterior(data).mean()
+
+    def exact(se):
+        parts = x[:400].reshape(4, -1)
+        centres, variances = parts.mean(axis=1, keepdims=True), parts.var(axis=1, keepdims=True)
+        return (centres + (1 - se**2 / variances) * (parts - centres)).ravel()
+
+    spec, some = by_unit.spec, jax.device_put(x[:400], by_unit)
+    mapped = jax.shard_map(means, mesh=mesh, in_specs=(spec, jax.P()), out_specs=spec)
+    assert_allclose(mapped(some, 0.5), exact(0.5), atol=1e-5)
+    slope = jax.jit(jax.grad(lambda se: (mapped(some, se) ** 2).sum()))(0.5)
+    assert_allclose(slope, (exact(0.5001) ** 2 - exact(0.4999) ** 2).sum() / 2e-4, rtol=1e-4)
+
+
 staging.to_host = small_only
 if TASK == "fits":
     fits(F.NPMLE(), F.Normal(), F.Adaptive())
 elif TASK == "gradient":
     gradients(F.Normal(), lambda f: f)
+elif TASK == "shard_map":
+    inside_shard_map()
 elif TASK == "traced":
     gradients(F.NPMLE(100), jax.jit)
 elif TASK == "explicit":

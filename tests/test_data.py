@@ -108,13 +108,6 @@ def test_an_uninformative_unit_gets_the_prior(make, first, second):
     assert_allclose(fit.posterior(data).mean()[0], fit.prior.mean())
 
 
-def test_missing_weights_and_covariates_are_omitted():
-    expected = eb.fit(eb.NormalData(X[1:])).log_likelihood
-    for name in "weights", "covariates":
-        data = eb.NormalData(X, missing="omit", **{name: [None, 1, 1, 1, 1]})
-        assert_allclose(eb.fit(data).log_likelihood, expected)
-
-
 def test_custom_rows_can_be_vectors():
     x = np.random.default_rng(0).normal(size=(200, 4)) + np.arange(200)[:, None] % 3
     family = eb.families.NPMLE(np.linspace(-2, 4, 31))

@@ -11,9 +11,8 @@ from scipy import integrate, stats
 
 import ebjax as eb
 from ebjax import dist
-from ebjax._numerics.closure import Closure
 from ebjax._numerics.precision import in_float64
-from ebjax._numerics.roughness import rough_points
+from ebjax._numerics.roughness import Integrand, rough_points
 
 X, SE = np.array([0.3, -2.0, 5.0, 40.0, 11.9]), np.array([0.5, 1.0, 30.0, 2.0, 0.01])
 KEPT = 100 / (100 + SE**2)
@@ -75,7 +74,7 @@ def test_a_loss_under_truncated_posteriors(prior, density):
     ],
 )
 def test_rough_points(function, points):
-    closure = Closure("f", function, jax.ShapeDtypeStruct((), np.float64))
+    closure = Integrand(function)
     assert_allclose(in_float64(rough_points, closure, like=()), points, rtol=1e-9)
 
 
@@ -84,3 +83,15 @@ def test_no_position_of_a_kink_slips_through_the_smooth_rule():
     post = eb.posterior(dist.Normal(0, 2**0.5), eb.NormalData(2 * mean, 2**0.5))
     exact = mean * stats.norm.cdf(mean) + stats.norm.pdf(mean)
     assert_allclose(post.expect(lambda t: jnp.maximum(t, 0)), exact, rtol=5e-9)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_a_narrow_window(transform):
+    def windows(t):
+        return jnp.stack([(t > 2) & (t < 2.001), jnp.abs(t + 1) < 0.002])
+
+    found = transform(
+        lambda x: eb.posterior(dist.Normal(0, 10), eb.NormalData(x, SE)).expect(windows)
+    )
+    expected = [EXACT.cdf(2.001) - EXACT.cdf(2), EXACT.cdf(-0.998) - EXACT.cdf(-1.002)]
+    assert_allclose(found(X).T, expected, rtol=1e-5, atol=1e-12)

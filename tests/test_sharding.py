@@ -1,5 +1,6 @@
 """Data sharded over virtual devices and over processes; and programs for accelerators."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -14,8 +15,13 @@ import ebjax as eb
 
 
 def start(*arguments):
-    command = [sys.executable, Path(__file__).with_name("sharded_program.py"), *map(str, arguments)]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    program = Path(__file__).with_name("sharded_program.py")
+    command = [sys.executable, "-W", "error::DeprecationWarning", program, *map(str, arguments)]
+    # A program from the cache is not dumped, and so would go unchecked.
+    env = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
+    return subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=env
+    )
 
 
 def assert_agreed(*processes):
@@ -29,7 +35,7 @@ def assert_agreed(*processes):
 
 
 @pytest.mark.parametrize(
-    "task", ["fits", *map(thorough, ["gradient", "traced", "explicit", "families"])]
+    "task", ["fits", "shard_map", *map(thorough, ["gradient", "traced", "explicit", "families"])]
 )
 def test_four_devices_match_one_and_none_gathers_the_data(task, tmp_path):
     assert_agreed(start(task, tmp_path))

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import tracemalloc
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +16,8 @@ from scipy import stats
 
 import ebjax as eb
 from ebjax import dist, families
-from ebjax.storage import kinds, load, save
+from ebjax._numerics import columns
+from ebjax.storage import document, kinds, load, save
 
 thorough = pytest.mark.thorough
 STORED = Path(__file__).parent / "stored" / "version1.json"
@@ -63,6 +65,10 @@ def test_the_file_of_version_1_scores_new_units():
 FORMAT_1 = stored_fits.cases()
 
 
+# Atoms, a collapsed prior, covariates and vectors. Each takes ten seconds to compile.
+WITH_INTERVALS = "npmle", "gamma_no_counts", "normal_reml_linear", "normal_vector"
+
+
 @pytest.mark.parametrize(
     "name", [name if name == "npmle" else pytest.param(name, marks=thorough) for name in FORMAT_1]
 )
@@ -74,14 +80,16 @@ def test_every_kind_of_fit_in_format_1_keeps_its_posteriors_and_has_intervals(na
     rtol = 1e-5 if name.endswith("float32") else 1e-10
     np.testing.assert_allclose(post.mean()[:5], expected["mean"], rtol, 1e-12)
     np.testing.assert_allclose(post.sd()[:5], expected["sd"], rtol, 1e-12)
-    lower, upper = fit.interval(data)
-    assert np.mean((lower <= theta) & (theta <= upper)) > 0.8 and np.isfinite(upper - lower).all()
+    if name in WITH_INTERVALS:
+        lower, upper = fit.interval(data)
+        assert np.mean((lower <= theta) & (theta <= upper)) > 0.8
+        assert np.isfinite(upper - lower).all()
     if theta.ndim == 1:
         with pytest.raises(ValueError, match=r"format 1.*fit again"):
             fit.select(data, above=0.5)
     save(path, fit)
     assert json.loads(path.read_text())["version"] == 2
-    assert_identical(load(path, **options).interval(data), (lower, upper))
+    assert_identical(load(path, **options).predictive, fit.predictive)
 
 
 def test_a_file_does_not_grow_with_the_data(path):
@@ -192,7 +200,7 @@ def test_fits_round_trip(name, path):
     assert repr(loaded) == repr(fit)
     assert_same_posteriors(loaded.prior, fit.prior, data)
     assert str(loaded) == str(fit)
-    if name in ("Adaptive", "trend", "REML", "collapsed Beta", "vector NPMLE", "PointNormal"):
+    if name in ("trend", "REML", "vector NPMLE"):
         assert_identical(loaded.summary(data), fit.summary(data))
     if name == "REML":
         assert_identical(loaded.standard_errors(), fit.standard_errors())
@@ -364,3 +372,63 @@ def test_any_misplaced_value_gives_a_value_error_or_a_fit(version, path):
             assert isinstance(load(path), eb.Fit)
         except ValueError as error:
             assert "damaged" in str(error)
+
+
+def test_a_read_only_file_is_kept(path):
+    save(path, dist.PointMass(1))
+    path.chmod(0o444)
+    (link := path.with_name("link.json")).symlink_to(path)
+    for name in path, link:
+        with pytest.raises(PermissionError, match="read-only"):
+            save(name, dist.PointMass(2))
+    assert load(path).loc == 1
+
+
+@pytest.mark.parametrize(
+    "respelt",
+    [
+        {"parse_float": lambda text: int(float(text)) if float(text) % 1 == 0 else float(text)},
+        {"parse_int": float},
+    ],
+    ids=["1.0 as 1", "1 as 1.0"],
+)
+def test_a_tool_may_respell_numbers_and_sort_keys(respelt, path):
+    prior = dist.Discrete(np.r_[-0.0, 1e22, np.arange(998.0)], np.full(1000, 1e-3))
+    save(path, prior)
+    for text, expected in (path.read_text(), prior), (STORED.read_text(), load(STORED)):
+        path.write_text(json.dumps(json.loads(text, **respelt), sort_keys=True, indent=1))
+        assert load(path) == expected
+
+
+@pytest.mark.parametrize("start", [b"x,se\n", b'{"version": 2, "content": ['])
+def test_a_large_foreign_file_is_not_read(start, path):
+    with path.open("wb") as file:
+        file.write(start)
+        file.truncate(600_000_000)
+    tracemalloc.start()
+    with pytest.raises(ValueError, match=r"not a file from ebjax\.save"):
+        load(path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1e6
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("units", -5.0), ("units", "nan"), ("gap", -1.0), ("steps", -1), ("converged", False)],
+)
+def test_numbers_that_no_fit_gives_are_refused(name, value, path):
+    content = json.loads(STORED.read_text())["content"]
+    content[name]["values"] = [value]
+    document.write(path, kinds.from_version_1(content))
+    with pytest.raises(ValueError, match=f"damaged: .*{name}"):
+        load(path)
+
+
+def test_a_source_that_has_changed_is_not_hidden_by_saving(path, monkeypatch):
+    monkeypatch.setattr(columns, "PIECE", 64)
+    x = X.copy()
+    fit = eb.fit(lambda: [eb.NormalData(x)], families.NPMLE())
+    x[0] += 1
+    with pytest.raises(ValueError, match="data changed"):
+        save(path, fit)

@@ -3,7 +3,10 @@
 import ast
 import subprocess
 import sys
+import warnings
 from pathlib import Path
+
+import pytest
 
 import ebjax
 
@@ -27,3 +30,19 @@ def test_optional_parts_load_on_first_use():
     loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
     assert "ebjax.fitting" in loaded
     assert not loaded & {"matplotlib", "optax", "tqdm", "ebjax.plot", "ebjax.storage"}
+
+
+def test_the_linter_sees_every_file():
+    root = Path(__file__).parents[1]
+    pytest.importorskip("ruff")
+    listed = subprocess.check_output(
+        [sys.executable, "-m", "ruff", "check", "--show-files"], cwd=root, text=True
+    )
+    folders = "ebjax", "tests", "benchmarks", "notebooks"
+    files = {str(path) for name in folders for path in (root / name).rglob("*.py")}
+    assert files and files <= set(listed.splitlines())
+
+
+def test_a_deprecation_warning_fails_a_test():
+    with pytest.raises(DeprecationWarning):
+        warnings.warn("old", DeprecationWarning, stacklevel=1)

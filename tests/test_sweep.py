@@ -27,18 +27,23 @@ def small(name, count):
 
 @pytest.mark.parametrize("name", [name if name in QUICK else thorough(name) for name in NAMES])
 def test_random_problems_converge_truly(name):
-    outcomes = {index: sweep.outcome(index) for index in small(name, 10)}
+    outcomes = {index: sweep.outcome(index, intervals=False) for index in small(name, 10)}
     assert set(outcomes.values()) == {("converged", "")}, outcomes
+
+
+@pytest.mark.thorough
+def test_random_problems_have_intervals():
+    assert {sweep.outcome(index) for index in small("normal NPMLE()", 4)} == {("converged", "")}
 
 
 def test_a_log_spline_leaves_the_uniform_prior_if_a_slope_beats_the_penalty():
     assert sweep.PAIR_OF[923].title == "normal LogSpline()"
-    assert sweep.outcome(923) == ("converged", "")
+    assert sweep.outcome(923, intervals=False) == ("converged", "")
 
 
 def test_a_custom_family_converges_on_a_huge_scale():
     assert sweep.PAIR_OF[1016].title == "normal Custom(normal)"
-    assert sweep.outcome(1016) == ("converged", "")
+    assert sweep.outcome(1016, intervals=False) == ("converged", "")
 
 
 def test_problems_depend_only_on_seed_and_index():

@@ -194,7 +194,7 @@ def _unwrapped(values: Any) -> Any:
     if not any(hasattr(kind, "__len__") or hasattr(kind, "as_py") for kind in _types(values)):
         return values
     rows = [None if row is None else _unwrapped(row) for row in values]
-    shape = np.shape(next((row for row in rows if row is not None), None))
+    shape = next((np.shape(row) for row in rows if row is not None), ())
     return [np.full(shape, None) if shape and row is None else row for row in rows]
 
 

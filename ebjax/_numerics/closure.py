@@ -133,12 +133,13 @@ def _without_numbers(jaxpr: Any) -> tuple[Any, np.ndarray]:
     bits = []
 
     def lifted(atom: Any) -> Any:
-        if not isinstance(atom, Literal) or atom.aval.shape or atom.aval.dtype.itemsize != 8:
+        aval = atom.aval
+        if not isinstance(atom, Literal) or aval.shape or aval.dtype.itemsize != 8:
             return atom
-        value = np.array(atom.val, atom.aval.dtype)
+        value = np.array(atom.val, aval.dtype)
         if abs(value) in _PLAIN_NUMBERS:
             return atom
-        variables.append(Var(atom.aval))
+        variables.append(Var(aval))
         bits.append(value.view(np.int64))
         return variables[-1]
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from .precision import in_float64
@@ -34,9 +33,8 @@ def _tangents(
     return rule(*output, partial(_refilled, inputs, marked), moving, tangents)
 
 
-def _zero(value: Array) -> Array:
-    floating = jnp.issubdtype(value.dtype, jnp.floating)
-    return jnp.zeros_like(value) if floating else np.zeros(value.shape, jax.dtypes.float0)
+def _zero(value: Array) -> SymbolicZero:
+    return SymbolicZero(jax.typeof(value).to_tangent_aval())
 
 
 def _with_rule(solve: Callable[[Tree], Tree], move: Callable[..., Tree], inputs: Tree) -> Tree:
