@@ -1,5 +1,7 @@
 """Awkward inputs with known answers. Numbers come from mpmath or SciPy."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -40,7 +42,8 @@ def test_outlier_leaves_the_default_grid_to_the_others(outlier):
 @pytest.mark.parametrize("n", [1, 5])
 def test_all_equal(n):
     data = eb.NormalData(np.full(n, 3.0))
-    fit = eb.fit(data, NPMLE())
+    with pytest.warns(eb.FitWarning, match="one unit") if n == 1 else contextlib.nullcontext():
+        fit = eb.fit(data, NPMLE())
     assert_allclose(fit.log_likelihood, -0.9189385332 * n)
     assert_allclose(fit.posterior(data).mean(), 3)
     assert_allclose(fit.posterior(data).sd(), 0, atol=1e-12)
@@ -176,7 +179,8 @@ def test_small_integers_and_booleans():
     mean = eb.fit(small, NPMLE()).posterior(small).mean()
     assert mean.dtype == np.float64
     assert_allclose(mean, [0, 100, 200], atol=1)
-    flags = eb.fit(eb.BinomialData(np.array([True, False, True]), trials=1), NPMLE())
+    with pytest.warns(eb.FitWarning, match="not identified"):
+        flags = eb.fit(eb.BinomialData(np.array([True, False, True]), trials=1), NPMLE())
     assert_allclose(flags.log_likelihood, np.log(4 / 27))
     for se in True, np.ones(5, bool), pl.Series([True] * 4 + [None]):
         with pytest.raises(ValueError, match="se must be numeric, not boolean"):

@@ -237,11 +237,12 @@ def test_faults_of_the_atoms():
 @pytest.mark.parametrize("x", [[[1.0, 2.0]], [[1.0, 2.0]] * 5, [[1.0]] * 3])
 def test_one_distinct_unit(x):
     data = Data(x, se=1)
-    np.testing.assert_allclose(eb.fit(data).posterior(data).mean(), x)
     if len(x) == 1:
-        with pytest.warns(eb.FitWarning, match="one unit"):
-            eb.fit(data, MultivariateNormal())
+        for family in None, MultivariateNormal():
+            with pytest.warns(eb.FitWarning, match="one unit"):
+                np.testing.assert_allclose(eb.fit(data, family).posterior(data).mean(), x)
     else:
+        np.testing.assert_allclose(eb.fit(data).posterior(data).mean(), x)
         fit = eb.fit(data, MultivariateNormal())
         assert (fit.prior.cov == 0).all()
         assert tuple(fit.boundary) == ("cov",)

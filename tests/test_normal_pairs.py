@@ -210,8 +210,9 @@ def test_collapsed_prior_stays_itself(kind):
         [(0.3, second, *row) for row in itertools.product([-9, 0.3, 4], [0, 2], points)]
     )
     values, slopes, support = summaries(kind)(rows[:, :4], rows[:, 4])
-    assert_array_equal(values, [(0.3, 0, t >= 0.3, t < 0.3) for t in rows[:, 4]])
-    assert_array_equal(support, 0.3)
+    at, t = np.where(rows[:, 3] == 0, rows[:, 2], 0.3), rows[:, 4]  # An exact observation stays.
+    assert_array_equal(values, np.c_[at, 0 * at, t >= at, t < at])
+    assert_array_equal(support, [at, at])
     assert np.isfinite(slopes).all()
     assert all(np.isfinite(part).all() for part in marginal(kind)(rows[:, :4]))
     moves = {Normal: [1, 0], Uniform: [0.5, 0.5], HalfLine: [1, 1]}[kind]
@@ -237,11 +238,10 @@ def test_tails_at_the_ends_of_the_line(kind):
 def test_exact_observations(kind, fields, prior):
     x = np.array([-5, 0.1, 1, 1.1, 2.9, 3, 40])
     cases = np.array([(*fields, point, 0) for point in x])
-    nearest = np.clip(x, *prior.support())
     values, slopes, support = summaries(kind)(cases, x)
-    assert_array_equal(values, np.c_[nearest, 0 * x, nearest <= x, nearest > x])
-    assert_array_equal(support, [nearest, nearest])
-    assert_array_equal(slopes[x != 3, 0, 2][3:], (nearest == x)[x != 3][3:])
+    assert_array_equal(values, [(point, 0, 1, 0) for point in x])
+    assert_array_equal(support, [x, x])
+    assert_array_equal(slopes[:, 0, 2], 1)
     value, *derivatives = marginal(kind)(cases)
     assert all(np.isfinite(part).all() for part in [slopes, *derivatives])
     assert_allclose(np.exp(value), prior.pdf(x) / (1 + np.isin(x, prior.support())), rtol=1e-13)

@@ -106,7 +106,7 @@ def test_an_extreme_outlier_leaves_the_rest_alone():
 
 
 def test_precise_units_and_those_without_data():
-    x, se = [1.0, 0.0, np.nan, 9.0, 7.0], [0, 0, 1, np.inf, 1]
+    x, se = [1.0, 0.0, np.nan, 9.0, np.nan], [0, 0, 1, np.inf, 1]
     data = eb.NormalData(x, se, weights=[1, 1, 1, 1, np.nan], missing="omit")
     below = stats.norm.cdf(1)
     expected = [3 - 2 * below, 3, 2 + below, 2 + below, 2.5 + below]
@@ -122,11 +122,10 @@ def test_too_few_units_to_rank(n):
     np.testing.assert_array_equal(top_probability(STANDARD, data, 1), np.ones(n))
 
 
-def test_jax_input_keeps_its_type(x64):
+def test_jax_input_gives_numpy_results(x64):
     data = eb.NormalData(jnp.array([2.0, 0.0, 1.0]))
     for found in expected_ranks(STANDARD, data), top_probability(STANDARD, data, 1):
-        assert isinstance(found, jax.Array)
-        assert found.dtype == data.x.dtype
+        assert (type(found), found.dtype) == (np.ndarray, np.float64)
     ranks = pairwise(np.array([1, 0, 0.5]), np.full(3, 0.5**0.5))
     np.testing.assert_allclose(expected_ranks(STANDARD, data), ranks, rtol=1e-5)
 

@@ -341,7 +341,7 @@ def write_signed(path, content, version=1):
         ("[3.0]", '["nan"]', "scale: entry 0 is not finite"),
         ("[3.0]", '["3"]', "not of type float64"),
         ('"normal"', '"Normal"', "not a known kind"),
-        ('"float64"', '"object"', "known dtype"),
+        ('"float64"', '"float128"', "known dtype"),
         ('"scale"', '"sd"', "'scale' is missing"),
     ],
 )

@@ -81,10 +81,13 @@ def is_remote(rows: Tree) -> bool:
 
 # JAX 0.10 still has XLA's older CPU code generator, which compiles a fifth faster, and runs short
 # formulas as fast.
-_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
+_SHORT = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+# With LLVM's first level too, long formulas compile in half the time. On this few rows that saves
+# seconds, and costs milliseconds.
+_FEW, _FEW_ROWS = _SHORT | {"xla_backend_optimization_level": 1}, 2**11
 _scan_chunk = {
-    plain: compiled(scan_blocks, donate_argnums=1, compiler_options=options)
-    for plain, options in [(False, None), (True, _OPTIONS)]
+    name: compiled(scan_blocks, donate_argnums=1, compiler_options=options or None)
+    for name, options in [("usual", {}), ("short", _SHORT), ("few", _FEW)]
 }
 
 
@@ -128,7 +131,9 @@ def fold_units(
         inner = min(size, max(_CACHED_ROWS, 2 ** (_CACHED_ELEMENTS // width).bit_length()))
     if rows.size >= MANY_ROWS and cpu and (inner < size or width == 1):
         size, inner = 8 * size, min(inner, _NARROW_ROWS)  # Fewer dispatches from Python.
-    run_block = functools.partial(_scan_chunk[plain], step=step, block=inner, traced=False)
+    few = cpu and rows.size <= _FEW_ROWS and not usual_rows
+    scan = _scan_chunk["short" if plain else "few" if few else "usual"]
+    run_block = functools.partial(scan, step=step, block=inner, traced=False)
     # Waking a second thread costs as much as a narrow block.
     lanes = cpu and (width > 1 or rows.size > 3 * size)
     return fold_from_host(run_block, shared, carry, rows, size, merge if lanes else None, keep)

@@ -117,19 +117,21 @@ def _with_margin(
     if asked.margin is None:
         return _chances(unit, [], at, [])
     if isinstance(model, ScaledData):
-        error, typical, top = model._locate(*row)[1], asked.noise, 0.0
+        (peak, error), typical = model._locate(*row), asked.noise
+        forth, back = model._to_scale, model._from_scale
     else:
         peak, error = likelihood_peak(model, model._domain, *row)
-        typical, top = error, model._log_kernel(peak, *row)
+        typical, forth, back = error, jnp.asarray, jnp.asarray
     laws = [p._law_for(model, row, informative) for p in (prior, prior._without_se_trend())]
     reaches = [jnp.where(informative, _reach(model, t, asked.margin * error), 0.0) for t in at]
     null, sides = _chances(unit, laws, at, reaches)
     # Data cannot split a cluster into narrower and wider components. So it is also taken as one
-    # null, whose estimates have the variance (1 + margin²) se².
+    # null, whose errors have the model's shape and (1 + margin²) times its variance.
     raised, variance, pooled = null, 1 + asked.margin**2, prior._law_for(model, row, False)
     for t in at:
         mass, likeness = _cluster(pooled, t, _reach(model, t, asked.margin * typical))
-        height = top + (model._log_kernel(t, *row) - top) / variance + model._log_peak(*row)
+        nearer = back(peak + (forth(t) - peak) / jnp.sqrt(variance))
+        height = model._log_kernel(nearer, *row) + model._log_peak(*row)
         ratio = jnp.where(informative & (height > -jnp.inf), height - unit.log_marginal, -jnp.inf)
         chance = jnp.minimum(mass * exp(jnp.minimum(ratio, 100.0)) / jnp.sqrt(variance), 1.0)
         raised = jnp.maximum(raised, null + likeness * (chance - null))

@@ -42,7 +42,8 @@ class Survey(NamedTuple):
     def shortfall(self, model: Data) -> Array:
         """The status of a family that is free to give the prior any centre and spread."""
         xp = namespace()
-        status = xp.where(model._shows_spread(self.finest), Status.OK, Status.UNIDENTIFIED)
+        shown = model._shows_spread(self.finest) | (self.low == self.high)
+        status = xp.where(shown, Status.OK, Status.UNIDENTIFIED)
         return xp.where(self.single, Status.SINGLE_UNIT, status)
 
     @property
