@@ -62,11 +62,19 @@ def laplace(theta, x):
     ],
 )
 def test_other_models_cover_and_select(model):
-    errors = [other_model_errors(model, np.random.default_rng(seed)) for seed in range(3)]
+    samples = [other_model(model, np.random.default_rng(seed)) for seed in range(3)]
+    family = F.NPMLE(np.linspace(-2, 8, 50) if model == "custom" else None)
+    fit, errors = eb.fit(samples[0][0], family), []
+    for data, theta in samples:
+        table, chosen = fit.summary(data), fit.select(data, above=theta.min())
+        assert covered((table["lower"], table["upper"]), theta).mean() >= 0.94
+        assert ("lfsr" in table) == (model == "student")
+        assert chosen[theta > theta.min()].mean() > 0.7
+        errors.append((theta[chosen] == theta.min()).mean())
     assert np.mean(errors) < 0.13
 
 
-def other_model_errors(model, rng):
+def other_model(model, rng):
     theta = np.where(rng.random(2000) < 0.7, 0.2, 0.8)
     theta *= 6 if model in ("student", "custom") else 1
     data = {
@@ -76,12 +84,7 @@ def other_model_errors(model, rng):
         "student": lambda: eb.StudentData(theta + rng.standard_t(4, 2000), 1, 4),
         "custom": lambda: eb.CustomData(laplace, rng.laplace(theta)),
     }[model]()
-    fit = eb.fit(data, F.NPMLE(np.linspace(-2, 8, 50) if model == "custom" else None))
-    assert covered(fit.interval(data), theta).mean() >= 0.94
-    chosen = fit.select(data, above=theta.min())
-    assert chosen[theta > theta.min()].mean() > 0.7
-    assert ("lfsr" in fit.summary(data)) == (model == "student")
-    return (theta[chosen] == theta.min()).mean()
+    return data, theta
 
 
 def test_a_collapsed_prior_still_gives_wide_intervals_and_no_sure_discovery(x64):

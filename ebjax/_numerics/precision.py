@@ -30,7 +30,15 @@ from .devices import (
     without_explicit_axes,
 )
 from .pytree import Array, Tree
-from .staging import KEPT_PROGRAMS, default_device, float64_scope, is_traced, running
+from .staging import (
+    FEW_ROWS,
+    FOR_FEW_ROWS,
+    KEPT_PROGRAMS,
+    default_device,
+    float64_scope,
+    is_traced,
+    running,
+)
 
 T = TypeVar("T")
 Flat = Callable[..., list[Array]]
@@ -184,6 +192,18 @@ _jitted = _cached(jax.jit)
 def _evaluate(*args: Array, function: Flat) -> list[Array]:
     with float64_scope():
         return _jitted(function)(*args)
+
+
+@_cached
+def _jitted_for_few_rows(function: Flat) -> Flat:
+    return jax.jit(function, compiler_options=FOR_FEW_ROWS)
+
+
+def _execute(*args: Array, function: Flat) -> list[Array]:
+    """Outside `jit`, as under a plain `grad`."""
+    few = all(on_host(arg) and max(np.shape(arg), default=0) <= FEW_ROWS for arg in args)
+    with float64_scope():
+        return (_jitted_for_few_rows if few else _jitted)(function)(*args)
 
 
 def _shapes(*args: Any, function: Flat) -> list[jax.core.ShapedArray]:
@@ -355,7 +375,7 @@ def _batch(args: Sequence[Array], axes: Sequence[Any], *, function: Flat) -> tup
 
 _call = Primitive("in_float64")
 _call.multiple_results = True
-_call.def_impl(_evaluate)
+_call.def_impl(_execute)
 _call.def_abstract_eval(_shapes)
 mlir.register_lowering(_call, _lower)
 ad.primitive_jvps[_call] = _jvp

@@ -26,6 +26,15 @@ _EAGER = contextvars.ContextVar("eager", default=False)
 KEPT_PROGRAMS = 128
 _LOOKUP = threading.RLock()
 
+# Compiler options. JAX 0.10 still has XLA's older CPU code generator, which compiles faster, and
+# runs short formulas as fast.
+FOR_SHORT_FORMULAS = (
+    {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+)
+# With LLVM's first level too, long formulas compile in half the time. On this few rows that saves
+# seconds, and costs milliseconds.
+FEW_ROWS, FOR_FEW_ROWS = 2**11, FOR_SHORT_FORMULAS | {"xla_backend_optimization_level": 1}
+
 
 @contextlib.contextmanager
 def running(*, eagerly: bool) -> Iterator[None]:

@@ -22,7 +22,15 @@ from .lanes import fold_from_host, is_repeated, is_streamed
 from .pytree import Array, Tree
 from .rows import InParts, Merge, Rows, Step, pad, scan_blocks
 from .shards import fold_on_devices
-from .staging import compiled, default_device, fetch, is_eager
+from .staging import (
+    FEW_ROWS,
+    FOR_FEW_ROWS,
+    FOR_SHORT_FORMULAS,
+    compiled,
+    default_device,
+    fetch,
+    is_eager,
+)
 
 
 class _Sizes(NamedTuple):
@@ -79,15 +87,9 @@ def is_remote(rows: Tree) -> bool:
     return is_eager() and (is_streamed(rows) or not _from_host(rows))
 
 
-# JAX 0.10 still has XLA's older CPU code generator, which compiles a fifth faster, and runs short
-# formulas as fast.
-_SHORT = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
-# With LLVM's first level too, long formulas compile in half the time. On this few rows that saves
-# seconds, and costs milliseconds.
-_FEW, _FEW_ROWS = _SHORT | {"xla_backend_optimization_level": 1}, 2**11
 _scan_chunk = {
     name: compiled(scan_blocks, donate_argnums=1, compiler_options=options or None)
-    for name, options in [("usual", {}), ("short", _SHORT), ("few", _FEW)]
+    for name, options in [("usual", {}), ("short", FOR_SHORT_FORMULAS), ("few", FOR_FEW_ROWS)]
 }
 
 
@@ -131,7 +133,7 @@ def fold_units(
         inner = min(size, max(_CACHED_ROWS, 2 ** (_CACHED_ELEMENTS // width).bit_length()))
     if rows.size >= MANY_ROWS and cpu and (inner < size or width == 1):
         size, inner = 8 * size, min(inner, _NARROW_ROWS)  # Fewer dispatches from Python.
-    few = cpu and rows.size <= _FEW_ROWS and not usual_rows
+    few = cpu and rows.size <= FEW_ROWS and not usual_rows
     scan = _scan_chunk["short" if plain else "few" if few else "usual"]
     run_block = functools.partial(scan, step=step, block=inner, traced=False)
     # Waking a second thread costs as much as a narrow block.
