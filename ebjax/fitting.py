@@ -14,7 +14,7 @@ from ._numerics.devices import to_host
 from ._numerics.labels import check_coordinates, shared_labels
 from ._numerics.precision import in_float64
 from ._numerics.pytree import Array, Record, Tree
-from ._numerics.staging import is_traced
+from ._numerics.staging import either, is_traced
 from .data import MultivariateNormalData, NormalData, StudentData
 from .data.base import Data
 from .data.batches import from_batches
@@ -350,8 +350,9 @@ def fit(
     with progress_bar.shown(progress):
         data, coarse = examined(data, family._covariates(data))
         *found, report, errors = family._estimate(data, start, checked_tol(tol), solver)
-    coarse &= report.converged
-    status = coarse * Status.COARSE_INPUT.value + ~coarse * report.status
+    status = either(
+        either(report.converged, coarse, False), Status.COARSE_INPUT.value, report.status
+    )
     report = report._replace(status=announce(status, report.gap))
     fields = dict(zip(Fit._fields[:3], found, strict=True)) | report._asdict()
     fields |= {"family": type(family).__name__, "_predictive": None, "_errors": None}

@@ -106,7 +106,10 @@ def test_a_subset_of_covariates_and_missing_ones():
     )
     fit = eb.fit(data, F.Normal(Linear("b")))
     assert_allclose(fit.log_likelihood, expected.log_likelihood)
-    assert_allclose(fit.posterior(data).mean()[0], fit.prior.given({"b": [z[1:, 1].mean()]}).loc)
+    typical = fit.prior.given({"b": [z[1:, 1].mean()]})
+    assert_allclose(
+        fit.posterior(data).mean()[0], eb.posterior(typical, next(data.batches(1))).mean()
+    )
 
 
 def test_a_parameter_held_at_one_value_a_unit():

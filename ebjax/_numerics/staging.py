@@ -75,6 +75,12 @@ def namespace() -> Any:
     return np if is_eager() else jnp
 
 
+def either(condition: Array, if_true: Array, if_false: Array) -> Array:
+    """`where` for results, outside `in_float64`. Concrete ones stay so, even inside `jit`."""
+    values = condition, if_true, if_false
+    return (jnp if is_traced(values) else np).where(*values)
+
+
 def fetch(tree: T) -> T:
     """Bring results to the host when running eagerly."""
     return jax.tree.map(to_host, tree) if is_eager() else tree

@@ -213,7 +213,7 @@ def reduce_units(function: Callable[..., Tree], merge: Merge, arrays: Tree, *sha
 def evenly_spread(rows: Rows, size: int) -> Rows:
     """At most `size` of the rows, with their weights scaled up; on the host when eager."""
     if rows.size <= size:
-        return fetch(rows)
+        return take_units(rows, np.arange(rows.size)) if is_streamed(rows) else fetch(rows)
     # An irrational step follows no period in the order of the rows.
     offsets = np.arange(size) * (5**0.5 - 1) / 2 % 1
     columns, weights = take_units(

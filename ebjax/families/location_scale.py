@@ -12,7 +12,7 @@ from .._numerics.arrays import Check, raise_first
 from .._numerics.labels import shared_labels
 from .._numerics.precision import in_float64
 from .._numerics.pytree import Array, Tree
-from .._numerics.staging import fetch, is_eager, is_traced, namespace
+from .._numerics.staging import either, fetch, is_eager, is_traced, namespace
 from .._numerics.units import Rows, map_lazily, reduce_units
 from ..data import Data, NormalData, PoissonData, StudentData, VarianceData
 from ..dist import Conditional, Distribution, Shifted
@@ -184,9 +184,9 @@ def _standard_rows(shared: Tree, block: Rows) -> Tree:
 
 def _combined(first: Report, second: Report) -> Report:
     """The status is the first stage's if that failed, or if the second has none to report."""
-    earlier = ~first.converged | (second.status == Status.OK)
+    earlier = either(first.converged, second.status == Status.OK.value, True)
     return second._replace(
         converged=first.converged & second.converged,
-        status=earlier * first.status + ~earlier * second.status,
+        status=either(earlier, first.status, second.status),
         steps=first.steps + second.steps,
     )

@@ -8,7 +8,8 @@ import numpy as np
 
 from ..._numerics import progress
 from ..._numerics.cells import PHASE, Cells, added, moment_matched_rows
-from ..._numerics.devices import kept_whole
+from ..._numerics.columns import PIECE
+from ..._numerics.devices import by_unit, kept_whole
 from ..._numerics.pytree import Array, Tree
 from ..._numerics.special import exp, log
 from ..._numerics.staging import constant, fetch, namespace
@@ -120,11 +121,15 @@ def sample(data: Data, rows: Rows, used: tuple[int, ...]) -> tuple[Rows, Array]:
         (columns, covariates), weights = kept_whole(fetch(both))
     else:
         # Rows are drawn by weight, so that the sample is not spent on those that are left out.
-        both = overview(both._replace(weights=usable_weights(data._model(), rows)), 64 * size)
-        both, units = kept_whole(fetch(both)), rows.size / both.size
+        both = both._replace(weights=usable_weights(data._model(), rows))
+        both = kept_whole(fetch(overview(both, size if by_unit(rows) else PIECE)))
         drawn = Sample.of(constant(both.weights), size)
         (columns, covariates), weights = drawn.rows(both)
-        weights = weights * xp.minimum(both.weights[drawn.index].sum() / units / weights.sum(), 1.0)
+        # A row that is there by chance counts as one unit.
+        least = xp.where(weights > 0, weights, xp.inf).min()
+        weights = weights / xp.maximum(
+            xp.where(drawn.inflation > 0, least, 0), rows.size / both.size
+        )
     if not used:
         return Rows(columns, weights), xp.zeros((len(weights), 0))
     wanted = np.isin(np.arange(covariates.shape[1]), used)
