@@ -21,7 +21,7 @@ se = rng.uniform(0.5, 2, 20_000)
 data = eb.NormalData(rng.normal(3 * rng.normal(size=20_000) * (rng.random(20_000) < 0.3), se), se)
 for family in None, eb.families.NPMLE():
     times, before = [], threadpoolctl.threadpool_info()
-    for _ in range(8):
+    for _ in range(31):
         start = time.perf_counter()
         eb.fit(data, family).summary(data)
         times.append(time.perf_counter() - start)

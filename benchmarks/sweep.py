@@ -7,7 +7,7 @@
 A problem depends only on the seed and its index. Indices run pair by pair, since most of the time
 is compilation. The exit status is 1 after any crash, NaN or false `converged`, or if under 99.5% of
 the fits converge. Data that are refused as past the grid's limit count as not converged. At seed 0,
-it is also 1 if a status or a log-likelihood differs from that of 0.3.0 in `sweep_baseline.csv`.
+it is also 1 if a status or a log-likelihood differs from that in `sweep_baseline.csv`.
 """
 
 import argparse

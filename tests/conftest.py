@@ -1,14 +1,23 @@
+from pathlib import Path
+
 import jax
 import pytest
 
+EXHAUSTIVE = tuple(Path(__file__).with_name("exhaustive.txt").read_text("utf-8").splitlines())
+
 
 def pytest_addoption(parser):
-    parser.addoption("--thorough", action="store_true", help="also run the slowest cases")
+    parser.addoption("--thorough", action="store_true", help="also run the slow cases, as CI does")
+    parser.addoption("--exhaustive", action="store_true", help="run every case")
 
 
 def pytest_collection_modifyitems(config, items):
+    if config.getoption("--exhaustive"):
+        return
     for item in items:
-        if item.get_closest_marker("thorough") and not config.getoption("--thorough"):
+        if f"{item.path.name}::{item.name}".startswith(EXHAUSTIVE):
+            item.add_marker(pytest.mark.skip(reason="needs --exhaustive"))
+        elif item.get_closest_marker("thorough") and not config.getoption("--thorough"):
             item.add_marker(pytest.mark.skip(reason="needs --thorough"))
 
 

@@ -33,9 +33,13 @@ class Integrand(Closure):
         super().__init__("f", function, jax.ShapeDtypeStruct((), np.float64))
         sizes = np.unique([abs(n) for n in self.compared_numbers() if abs(n) < np.inf])
         points = np.unique(np.r_[-sizes[:_MOST_NUMBERS], sizes[:_MOST_NUMBERS], 0.0])
-        # A threshold alone makes no window.
-        probes = points + 0.37 * np.diff(points).min() if len(sizes) > 1 else np.zeros(0)
-        self.__dict__["probes"] = np.resize(probes, (2 * _MOST_NUMBERS + 1) * bool(len(probes)))
+        probes = np.zeros(0)
+        if len(sizes) > 1:  # A threshold alone makes no window.
+            gaps = np.diff(points, append=np.inf)
+            # An edge that all but meets a kink would hide it.
+            steps = np.minimum(0.37 * gaps, np.maximum(0.37 * gaps.min(), 1.1e-4 * abs(points)))
+            probes = np.resize(points + steps, 2 * _MOST_NUMBERS + 1)
+        self.__dict__["probes"] = probes
 
 
 def _evaluate(function: Callable[[Array], Array], block: Rows) -> Array:

@@ -132,7 +132,8 @@ class Data(Record):
             name: as_column(name, values, boolean=index == 0)
             for index, (name, values) in enumerate(columns.items())
         }
-        return arrays | {name: made_whole(arrays[name]) for name in self._counts}
+        kinds = {n: getattr(getattr(columns[n], "dtype", None), "kind", "f") for n in self._counts}
+        return arrays | {n: made_whole(arrays[n]) for n, kind in kinds.items() if kind not in "biu"}
 
     def _check_shapes(self, arrays: dict[str, Array]) -> None:
         (first, leading), *others = arrays.items()
@@ -223,6 +224,13 @@ class Data(Record):
     def _log_kernel(self, theta: Array, *row: Array) -> Array:
         """The log-likelihood less `_log_peak`."""
         raise NotImplementedError
+
+    def _to_scale(self, theta: Array) -> Array:
+        """θ on the scale of `ScaledData`, or as it is."""
+        return theta
+
+    def _from_scale(self, position: Array) -> Array:
+        return position
 
     def _log_kernels(self, atoms: Array, *row: Array) -> Array:
         return jax.vmap(lambda theta: self._log_kernel(theta, *row))(atoms)
@@ -364,12 +372,6 @@ class ScaledData(Data):
     def _locate(self, *row: Array) -> tuple[Array, Array]:
         """The unit's own estimate of θ and its standard error, on that scale."""
         raise NotImplementedError
-
-    def _from_scale(self, position: Array) -> Array:
-        raise NotImplementedError
-
-    def _to_scale(self, theta: Array) -> Array:
-        return theta
 
     def _kind(self, *row: Array) -> Array:
         """A whole number below 256 that sets apart rows which differ in a third column."""

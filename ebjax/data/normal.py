@@ -71,9 +71,6 @@ class NormalData(ScaledData):
     def _locate(self, *row: Array) -> tuple[Array, Array]:
         return row[0], row[1]
 
-    def _from_scale(self, position: Array) -> Array:
-        return position
-
 
 def _positive(se: Array) -> Array:
     """An exact observation is the limit of precise ones."""

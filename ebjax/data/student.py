@@ -75,9 +75,6 @@ class StudentData(ScaledData):
     def _kind(self, *row: Array) -> Array:
         return jnp.minimum(jnp.round(40 * log1p(4 / row[2])), 255.0)
 
-    def _from_scale(self, position: Array) -> Array:
-        return position
-
 
 def _heavy_tailed(change: Array, start: Array, df: Array) -> Array:
     """The change in the t's log kernel, as the normal's goes from `start` to `start + change`."""

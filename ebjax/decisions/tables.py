@@ -118,10 +118,9 @@ def _with_margin(
         return _chances(unit, [], at, [])
     if isinstance(model, ScaledData):
         (peak, error), typical = model._locate(*row), asked.noise
-        forth, back = model._to_scale, model._from_scale
     else:
         peak, error = likelihood_peak(model, model._domain, *row)
-        typical, forth, back = error, jnp.asarray, jnp.asarray
+        typical = error
     laws = [p._law_for(model, row, informative) for p in (prior, prior._without_se_trend())]
     reaches = [jnp.where(informative, _reach(model, t, asked.margin * error), 0.0) for t in at]
     null, sides = _chances(unit, laws, at, reaches)
@@ -130,7 +129,7 @@ def _with_margin(
     raised, variance, pooled = null, 1 + asked.margin**2, prior._law_for(model, row, False)
     for t in at:
         mass, likeness = _cluster(pooled, t, _reach(model, t, asked.margin * typical))
-        nearer = back(peak + (forth(t) - peak) / jnp.sqrt(variance))
+        nearer = model._from_scale(peak + (model._to_scale(t) - peak) / jnp.sqrt(variance))
         height = model._log_kernel(nearer, *row) + model._log_peak(*row)
         ratio = jnp.where(informative & (height > -jnp.inf), height - unit.log_marginal, -jnp.inf)
         chance = jnp.minimum(mass * exp(jnp.minimum(ratio, 100.0)) / jnp.sqrt(variance), 1.0)
