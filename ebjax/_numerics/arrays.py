@@ -143,10 +143,13 @@ def made_whole(array: Array) -> Array:
     """With whole numbers for entries within four float32 roundings of one, such as 0.29 * 100."""
     if not jnp.issubdtype(array.dtype, jnp.floating) or is_mapped(array):
         return array
-    xp, nearest = jnp if isinstance(array, jax.Array) else np, array.round()
-    if xp is np and (nearest == array).all():
-        return array
-    with np.errstate(invalid="ignore"):
+    xp = jnp if isinstance(array, jax.Array) else np
+    # A concrete array stays so inside `jit`.
+    scope = contextlib.nullcontext() if is_traced(array) else jax.core.eval_context()
+    with scope, np.errstate(invalid="ignore"):
+        nearest = array.round()
+        if xp is np and (nearest == array).all():
+            return array
         near = abs(array - nearest) <= xp.clip(2.0**-21 * abs(nearest), 2.0**-21, 0.25)
         if xp is jnp:  # The derivative stays that of the entry.
             return array + jax.lax.stop_gradient(jnp.where(near, nearest - array, 0))
