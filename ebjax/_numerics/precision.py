@@ -69,7 +69,8 @@ def in_float64(
         leaves = [np.asarray(leaf, float) if is_mapped(leaf) else leaf for leaf in leaves]
         dtype = _float_type(arrays or [leaf for leaf in leaves if is_traced(leaf)])
         packed = tuple(_would_be_narrowed(leaf) for leaf in leaves)
-        flat = _flattened(function, tuple(static.items()), structure, packed, dtype)
+        shapes = tuple(map(np.shape, leaves))
+        flat = _flattened(shapes, function, tuple(static.items()), structure, packed, dtype)
         leaves = [_pack(leaf) if p else leaf for leaf, p in zip(leaves, packed, strict=True)]
         results = without_explicit_axes(functools.partial(_bind, flat), leaves, arrays)
         return jax.tree.unflatten(flat.structure, results)
@@ -185,7 +186,12 @@ class _Flattened:
         return [_narrow(jnp.asarray(leaf), self._dtype) for leaf in results]
 
 
-_flattened = _cached(_Flattened)
+@_cached
+def _flattened(shapes: tuple, *arguments: Any) -> _Flattened:
+    """One for each set of `shapes`, on which the structure of the results may depend."""
+    return _Flattened(*arguments)
+
+
 _jitted = _cached(jax.jit)
 
 
