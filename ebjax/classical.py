@@ -7,11 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from ._numerics.arrays import Check, as_array, passes
+from ._numerics.backend import is_eager, xp
+from ._numerics.derivatives import with_slope
 from ._numerics.incomplete import student_tails
 from ._numerics.labels import shared_labels
 from ._numerics.precision import in_float64
 from ._numerics.pytree import Array, Tree
-from ._numerics.staging import bincount, fetch, is_eager, namespace
+from ._numerics.staging import bincount, fetch
 from .data import Data, NormalData, PoissonData, VarianceData
 from .dist import Distribution, ScaledInvChi2
 from .families import ScaledInvChi2 as ScaledInvChi2Family
@@ -41,7 +43,7 @@ def james_stein(x: Any, se: Any = 1.0, loc: Any = 0.0, positive_part: bool = Tru
 
 
 def _james_stein(data: NormalData, loc: Array | None, *, positive_part: bool) -> Array:
-    xp, (rows, loc) = namespace(), fetch((data._rows(), loc))
+    rows, loc = fetch((data._rows(), loc))
     x, se = rows.columns
     checks = [Check((se == 0) | (se == xp.inf), "se", "is 0 or infinite")]
     checks += [] if loc is None else [Check(~xp.isfinite(loc), "loc", "is not finite")]
@@ -73,7 +75,7 @@ def robbins(counts: Any, weights: Any = None) -> Array:
 
 
 def _robbins(data: PoissonData) -> Array:
-    xp, rows = namespace(), fetch(data._rows())
+    rows = fetch(data._rows())
     counts, weights = rows.columns[0], rows.weights
     if is_eager() and counts.max(initial=0) < len(counts):
         places, following = counts.astype(int), counts.astype(int) + 1
@@ -110,8 +112,8 @@ def _tweedie(prior: Distribution, data: Data) -> Array:
 
 def _mean_from_marginal(log_marginal: Any, model: Data, first: Array, second: Array) -> Array:
     if isinstance(model, NormalData):
-        return first + second * (second * jax.grad(log_marginal)(first, second))
-    ratio = jnp.exp(log_marginal(first + 1, second) - log_marginal(first, second))
+        return first + second * (second * with_slope(lambda x: log_marginal(x, second), first)[1])
+    ratio = xp.exp(log_marginal(first + 1, second) - log_marginal(first, second))
     return (first + 1) * ratio / second
 
 
@@ -186,7 +188,7 @@ def _test(law: Any, own: Tree, _: None) -> ModeratedT:
 def _moderated_t(
     prior: ScaledInvChi2, data: VarianceData, effects: Array, unscaled_se: Array, *, fitted: bool
 ) -> ModeratedT:
-    xp, (effects, unscaled_se, rows) = namespace(), fetch((effects, unscaled_se, data._rows()))
+    effects, unscaled_se, rows = fetch((effects, unscaled_se, data._rows()))
     usable = (unscaled_se > 0) & (unscaled_se < xp.inf)
     bad, omitted = ~xp.isfinite(effects), xp.asarray(False)
     if data.missing == "omit":

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from ._numerics.arrays import as_count
+from ._numerics.backend import is_traced
 from ._numerics.precision import in_float64
 from ._numerics.pytree import Array
-from ._numerics.staging import is_traced
 from ._numerics.warning import warn
 from .data.base import Data, check_data
 from .data.examining import examined

@@ -10,11 +10,12 @@ import numpy as np
 
 from ._numerics import progress as progress_bar
 from ._numerics.arrays import as_number
+from ._numerics.backend import is_traced
 from ._numerics.devices import to_host
 from ._numerics.labels import check_coordinates, shared_labels
 from ._numerics.precision import in_float64
 from ._numerics.pytree import Array, Record, Tree
-from ._numerics.staging import either, is_traced
+from ._numerics.staging import either
 from .data import MultivariateNormalData, NormalData, StudentData
 from .data.base import Data
 from .data.batches import from_batches

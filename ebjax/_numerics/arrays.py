@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .backend import is_eager, is_traced
 from .columns import aligned, is_mapped
 from .labels import column_labels
 from .pytree import Array
-from .staging import is_eager, is_traced
 
 
 class Check(NamedTuple):

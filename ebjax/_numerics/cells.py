@@ -13,9 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .backend import is_eager, xp
 from .pytree import Array, Tree
 from .special import exp, log, root
-from .staging import bincount, is_eager, namespace
+from .staging import bincount
 from .units import Rows, fold_units
 
 _EMPTY = -(2**63)
@@ -39,7 +40,7 @@ class Lattice(NamedTuple):
 
     def spacing(self, level: Array) -> Array:
         log_width = level * (math.log(2) / self.levels_per_octave)
-        return self.unit * self.step * (np.exp if is_eager() else exp)(log_width)
+        return self.unit * self.step * exp(log_width)
 
 
 class Cells(NamedTuple):
@@ -98,6 +99,8 @@ def _claim_slots(table: _Table, key: Array, slot: Array, pending: Array) -> tupl
 
 def added(sums: Array, slot: Array, terms: Array) -> Array:
     """A large block adds into many copies of the table, so that fewer additions queue up."""
+    if is_eager():
+        return sums + np.stack([np.bincount(slot, term, len(sums)) for term in terms.T], axis=1)
     if len(slot) <= _CONTENDED_ROWS:
         return sums.at[slot].add(terms, mode="drop")
     copies = max(1, min(len(slot), 2**22) // len(sums))
@@ -110,41 +113,49 @@ def added(sums: Array, slot: Array, terms: Array) -> Array:
 @dataclass(frozen=True)
 class _Insert:
     locate: Locate
+    portable = True
 
     def __call__(self, shared: Tree, table: _Table, block: Rows) -> tuple[_Table, None]:
         """Once the table has overflowed, the remaining blocks cost nothing."""
+        if is_eager():  # NumPy sorts, so each unit starts as a cell of its own.
+            (columns, weights), places, _, key = self._placed(shared, block)
+            sums = np.pad(weights[:, None], [(0, 0), (0, 5)])
+            own = _Table(np.where(weights > 0, key, _EMPTY), places, sums, columns, table.taken)
+            return _united(table, own), None
         room = table.taken <= len(table.keys) // 2
         return _once_if(room, lambda table: self._inserted(shared, table, block), table), None
 
-    def _inserted(self, shared: Tree, table: _Table, block: Rows) -> _Table:
+    def _placed(self, shared: Tree, block: Rows) -> tuple[Rows, Array, Array, Array]:
+        """The screened block, and each unit's level and index, level with its kind, and key."""
         context, lattice = shared
-        (columns, weights), position, width, kind = self.locate(context, block)
-        size = table.keys.shape[0]
-        width = jnp.maximum(width, 2.0**-49 * jnp.abs(position))  # A cell spans several floats.
-        level = jnp.floor(
+        block, position, width, kind = self.locate(context, block)
+        width = xp.maximum(width, 2.0**-49 * xp.abs(position))  # A cell spans several floats.
+        level = xp.floor(
             log(width / lattice.unit) * (lattice.levels_per_octave / math.log(2)) + 0.5
         )
-        index = jnp.floor((position - lattice.origin) / lattice.spacing(level) + PHASE)
-        whole_level = (level + 4099 * kind).astype(jnp.int64)
-        key = jax.lax.bitcast_convert_type(index + 0.5, jnp.int64) + whole_level
+        index = xp.floor((position - lattice.origin) / lattice.spacing(level) + PHASE)
+        whole_level = (level + 4099 * kind).astype(xp.int64)
+        key = (index + 0.5).view(xp.int64) + whole_level
+        return block, xp.stack([level, index], axis=1), whole_level, key
+
+    def _inserted(self, shared: Tree, table: _Table, block: Rows) -> _Table:
+        (columns, weights), places, whole_level, key = self._placed(shared, block)
+        size, index = table.keys.shape[0], places[:, 1]
         # Neighbours in one level take neighbouring slots, and so never collide.
         slot = (index.astype(jnp.int64) + whole_level * (int(size * PHASE) | 1)) & (size - 1)
         keys, slot, lost, fresh = _claim_slots(table, key, slot, weights > 0)
 
         def record(stored: Tree) -> Tree:
-            place, values = (
-                jnp.where(fresh, slot, size),
-                (columns, jnp.stack([level, index], axis=1)),
-            )
+            place, values = jnp.where(fresh, slot, size), (columns, places)
             return jax.tree.map(lambda a, new: a.at[place].set(new, mode="drop"), stored, values)
 
-        member, places = _once_if(fresh.any(), record, (table.member, table.places))
+        member, held = _once_if(fresh.any(), record, (table.member, table.places))
         a, b = (columns[i] - member[i][slot] for i in (0, 1))
         terms = jnp.stack([jnp.ones_like(a), a, b, a * a, a * b, b * b], axis=1)
         target = jnp.where(weights > 0, slot, size)
         sums = added(table.sums, target, weights[:, None] * terms)
         taken = _once_if(fresh.any(), lambda _: (keys != _EMPTY).sum(), table.taken)
-        return _Table(keys, places, sums, member, jnp.where(lost.any(), size, taken))
+        return _Table(keys, held, sums, member, jnp.where(lost.any(), size, taken))
 
 
 def _united(first: _Table, second: _Table) -> _Table:
@@ -152,7 +163,7 @@ def _united(first: _Table, second: _Table) -> _Table:
 
     Traced, it keeps its size, and cells beyond that are an overflow which `group` sees.
     """
-    xp, size = namespace(), {} if is_eager() else {"size": len(first.keys), "fill_value": _EMPTY}
+    size = {} if is_eager() else {"size": len(first.keys), "fill_value": _EMPTY}
     held = [table.keys != _EMPTY if is_eager() else slice(None) for table in (first, second)]
     keys, places, sums, member = jax.tree.map(
         lambda a, b: xp.concatenate([a[held[0]], b[held[1]]]), first[:-1], second[:-1]
@@ -185,7 +196,6 @@ def group(
 
     Eagerly, a table that overflows is tried again at eight times the size, up to `max_slots`.
     """
-    xp = namespace()
     table = _Table(
         keys=xp.full(slots, _EMPTY),
         places=xp.zeros((slots, 2)),
@@ -224,7 +234,6 @@ def nonzero(mask: Array, capacity: int) -> Array:
 
 def moment_matched_rows(cells: Cells) -> Rows:
     """Up to four rows a cell, with its weight and its first two columns' means and covariance."""
-    xp = namespace()
     a, b, aa, ab, bb = (cells.moments / xp.where(cells.weight > 0, cells.weight, 1.0)[:, None]).T
 
     def spread(variance: Array, mean_square: Array) -> Array:

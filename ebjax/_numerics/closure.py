@@ -16,8 +16,8 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Literal, Var
 
+from .backend import is_traced
 from .pytree import Array, Record, Tree
-from .staging import is_traced
 
 # XLA simplifies formulas with these numbers, such as powers, so they stay in the program.
 _PLAIN_NUMBERS = 0, 0.5, 1, 2, 3
@@ -37,6 +37,7 @@ class _Program:
 class Closure(Record):
     """`function`, traced in float64 on arguments of the shapes and types of `examples`."""
 
+    _portable = False
     _static = ("program",)
 
     program: _Program

@@ -7,9 +7,8 @@ cancel nothing for z >= 0. So one approximation, of r_3, gives the rest.
 
 import math
 
-import jax
-import jax.numpy as jnp
-
+from .backend import where, xp
+from .derivatives import with_gradient, with_partials
 from .pytree import Array
 from .special import exp, log, polynomial
 
@@ -34,19 +33,17 @@ _DENOMINATOR = [
 # fmt: on
 
 
-@jax.custom_jvp
+def _third_ratio_slope(z: Array) -> Array:
+    value, near = third_ratio(z), z < 1e3
+    # The exact slope cancels far out, where its leading term is enough.
+    return where(near, value * (value + where(near, z, 0.0)) - 3, value * value * (-1 / 3))
+
+
+@with_partials(_third_ratio_slope)
 def third_ratio(z: Array) -> Array:
     """r_3 for z >= 0, held constant beyond `FLAT_RATIO`."""
-    z = jnp.minimum(z, FLAT_RATIO)
+    z = xp.minimum(z, FLAT_RATIO)
     return polynomial(z, _NUMERATOR) / polynomial(z, _DENOMINATOR)
-
-
-@third_ratio.defjvp
-def _third_ratio_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    value, near = third_ratio(*primals), primals[0] < 1e3
-    # The exact slope cancels far out, where its leading term is enough.
-    exact = value * (value + jnp.where(near, primals[0], 0.0)) - 3
-    return value, jnp.where(near, exact, value * value * (-1 / 3)) * tangents[0]
 
 
 def mills_ratios(z: Array) -> tuple[Array, Array, Array]:
@@ -56,10 +53,15 @@ def mills_ratios(z: Array) -> tuple[Array, Array, Array]:
     return 1 / (z + first), first, second
 
 
-@jax.custom_jvp
+def _mills_slope(z: Array) -> Array:
+    value, first, _ = mills_ratios(z)
+    return -(value * first)
+
+
+@with_partials(_mills_slope)
 def mills(z: Array) -> Array:
     """The upper tail over the density, for z >= 0: `mills_ratios(z)[0]` in one division."""
-    near = jnp.minimum(z, FLAT_RATIO)
+    near = xp.minimum(z, FLAT_RATIO)
     i2 = polynomial(near, _DENOMINATOR)
     i1 = 0.5 * (near * i2 + polynomial(near, _NUMERATOR))
     i0 = near * i1 + i2
@@ -67,37 +69,29 @@ def mills(z: Array) -> Array:
     return (2.0**-600 * i0) / (z * (2.0**-600 * i0) + 2.0**-600 * i1)
 
 
-@mills.defjvp
-def _mills_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    value, first, _ = mills_ratios(*primals)
-    return value, -(value * first) * tangents[0]
-
-
 def bell(z: Array) -> Array:
     """exp(−z²/2), with finite derivatives for any z."""
-    z = jnp.where(jnp.abs(z) > UNDERFLOW, UNDERFLOW, z)
+    z = where(xp.abs(z) > UNDERFLOW, UNDERFLOW, z)
     return exp(-0.5 * z * z)
 
 
-@jax.custom_jvp
+def _tail_slopes(z: Array) -> tuple[Array, Array]:
+    density = bell(z) * (1 / ROOT_2PI)
+    return density, -density
+
+
+@with_partials(_tail_slopes)
 def normal_tails(z: Array) -> tuple[Array, Array]:
     """P(Z <= z) and P(Z > z)."""
-    smaller = bell(z) * mills(jnp.abs(z)) * (1 / ROOT_2PI)
-    smaller = jnp.where(z == 0, 0.5, smaller)
-    return jnp.where(z < 0, smaller, 1 - smaller), jnp.where(z < 0, 1 - smaller, smaller)
-
-
-@normal_tails.defjvp
-def _normal_tails_jvp(
-    primals: tuple[Array], tangents: tuple[Array]
-) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-    moved = bell(*primals) * (1 / ROOT_2PI) * tangents[0]
-    return normal_tails(*primals), (moved, -moved)
+    smaller = bell(z) * mills(xp.abs(z)) * (1 / ROOT_2PI)
+    smaller = where(z == 0, 0.5, smaller)
+    negative, larger = z < 0, 1 - smaller
+    return where(negative, smaller, larger), where(negative, larger, smaller)
 
 
 def magnitude(x: Array) -> Array:
     """|x|, on the branch x at 0, so that `x < 0` elsewhere selects the matching derivative."""
-    return jnp.where(x < 0, -x, x)
+    return where(x < 0, -x, x)
 
 
 def _narrow_moment(order: int, tilt: Array, half: Array) -> Array:
@@ -126,27 +120,27 @@ class Window:
         self._start_is_near = self.negative == self._reversed
         self._near, self._far = self._near_first(*self._distances)
         self._width = magnitude(width)
-        self._middle = jnp.where(self.negative, -0.5, 0.5) * (start + end)
-        self.gap = jnp.where(self.straddles, 0.0, self._near)
+        self._middle = where(self.negative, -0.5, 0.5) * (start + end)
+        self.gap = where(self.straddles, 0.0, self._near)
 
         # A difference of tails cancels over a narrow window, so a series about its middle is used.
         self._narrow = self._width * (1 + self._middle) < 0.2345
-        self._half = jnp.where(self._narrow, 0.5 * self._width, 0.0)
+        self._half = where(self._narrow, 0.5 * self._width, 0.0)
         # Heights over the peak: at the near end, and at the far end or a narrow window's middle.
-        outer = jnp.where(self._narrow, self._middle, self._far)
-        beyond_near = jnp.where(self._narrow, self._half, self._width)
-        fall = jnp.where(self.straddles, outer, beyond_near) * (outer + self.gap)
-        self._near_height = bell(jnp.where(self.straddles, self._near, 0.0))
+        outer = where(self._narrow, self._middle, self._far)
+        beyond_near = where(self._narrow, self._half, self._width)
+        fall = where(self.straddles, outer, beyond_near) * (outer + self.gap)
+        self._near_height = bell(where(self.straddles, self._near, 0.0))
         self._outer_height = exp(-0.5 * fall)
 
     def _near_first(self, of_start: Array, of_end: Array) -> tuple[Array, Array]:
         ordered = self._start_is_near
-        return jnp.where(ordered, of_start, of_end), jnp.where(ordered, of_end, of_start)
+        return where(ordered, of_start, of_end), where(ordered, of_end, of_start)
 
     def _wide_mass(self, near_mills: Array, far_mills: Array) -> Array:
         near_tail = self._near_height * near_mills
-        mass = jnp.where(self.straddles, ROOT_2PI - near_tail, near_tail)
-        return jnp.where(self._narrow, 1.0, mass - self._outer_height * far_mills)
+        mass = where(self.straddles, ROOT_2PI - near_tail, near_tail)
+        return where(self._narrow, 1.0, mass - self._outer_height * far_mills)
 
     def _mass(self) -> Array:
         # Taken before the ends are ordered, the ratio at an end that windows share is shared too.
@@ -162,8 +156,8 @@ class Window:
 
     def average(self) -> Array:
         """The average of the density, over its value at `gap`."""
-        total = jnp.where(self._narrow, self._outer_height * self._series(0), self._mass())
-        return total / jnp.where(self._narrow, 1.0, self._width)
+        total = where(self._narrow, self._outer_height * self._series(0), self._mass())
+        return total / where(self._narrow, 1.0, self._width)
 
     def log_slopes(self) -> tuple[Array, Array, Array]:
         """The derivatives of `log_average_bell` in `start`, `end` and `width`."""
@@ -172,11 +166,11 @@ class Window:
         near = -self._near_height * per_mass
         # Swapping twice restores the order.
         by_ends = self._near_first(near, self._outer_height * per_mass)
-        by_start, by_end = (jnp.where(self._narrow, shared, slope) for slope in by_ends)
-        wide = -1 / jnp.where(self._narrow, 1.0, self._width)
-        by_width = jnp.where(self._narrow, -0.5 * (self._middle * lean + self._half * square), wide)
-        side = jnp.where(self.negative, -1.0, 1.0)
-        return side * by_start, side * by_end, jnp.where(self._reversed, -by_width, by_width)
+        by_start, by_end = (where(self._narrow, shared, slope) for slope in by_ends)
+        wide = -1 / where(self._narrow, 1.0, self._width)
+        by_width = where(self._narrow, -0.5 * (self._middle * lean + self._half * square), wide)
+        side = where(self.negative, -1.0, 1.0)
+        return side * by_start, side * by_end, where(self._reversed, -by_width, by_width)
 
     def moments(self, unit: Array) -> tuple[Array, Array]:
         """For z · `unit`: the mean, measured from the point nearest to 0, and the variance."""
@@ -184,36 +178,28 @@ class Window:
         (near0, far0), (near1, far1), (near2, far2) = (self._near_first(*pair) for pair in ratios)
         per_mass = 1 / self._wide_mass(near0, far0)
         near, far = self._near_height * per_mass, self._outer_height * per_mass
-        width = jnp.where(far > 0, self._width, 0.0)
+        width = where(far > 0, self._width, 0.0)
 
         # With 0 outside: the whole tail beyond the near end, less that beyond the far one.
         whole, cut = near * near0 * near1, far * far0
         first = whole - cut * (width + far1)
         second = whole * near2 - cut * (width * (width + 2 * far1) + far1 * far2)
-        first = jnp.where(self.straddles, near - far, first)
-        second = jnp.where(self.straddles, 1 - self._near * near - self._far * far, second)
+        first = where(self.straddles, near - far, first)
+        second = where(self.straddles, 1 - self._near * near - self._far * far, second)
 
         lean, square = self._narrow_moments()
-        centre = jnp.where(self.straddles, self._middle, self._half)
-        mean = jnp.where(self._narrow, centre + self._half * lean, first)
+        centre = where(self.straddles, self._middle, self._half)
+        mean = where(self._narrow, centre + self._half * lean, first)
         spread = (unit * self._half) ** 2 * (square - lean * lean)
-        variance = jnp.where(self._narrow, spread, unit * (unit * (second - first * first)))
-        return unit * jnp.where(self.negative, -mean, mean), variance
+        variance = where(self._narrow, spread, unit * (unit * (second - first * first)))
+        return unit * where(self.negative, -mean, mean), variance
 
 
-@jax.custom_jvp
+@with_gradient(lambda *ends: Window(*ends).log_slopes())
 def log_average_bell(start: Array, end: Array, width: Array) -> Array:
     """The log of the average of exp(−z²/2) over a `Window`."""
     window = Window(start, end, width)
     return log(window.average()) - 0.5 * window.gap * window.gap
-
-
-@log_average_bell.defjvp
-def _log_average_bell_jvp(
-    primals: tuple[Array, ...], tangents: tuple[Array, ...]
-) -> tuple[Array, Array]:
-    slopes = zip(Window(*primals).log_slopes(), tangents, strict=True)
-    return log_average_bell(*primals), sum(slope * tangent for slope, tangent in slopes)
 
 
 def split_window(
@@ -223,13 +209,13 @@ def split_window(
     first, second = Window(start, cut, before), Window(cut, end, after)
     # The part further from 0 is scaled by the density at the cut, over the largest in the window.
     rising = cut < 0
-    gap = jnp.where(rising, second.gap, first.gap)
-    straddles = jnp.where(rising, second.straddles, first.straddles)
-    distance = jnp.where(straddles, magnitude(cut), jnp.where(rising, after, before))
+    gap = where(rising, second.gap, first.gap)
+    straddles = where(rising, second.straddles, first.straddles)
+    distance = where(straddles, magnitude(cut), where(rising, after, before))
     height = exp(-0.5 * distance * (magnitude(cut) + gap))
-    below = before * first.average() * jnp.where(rising, height, 1.0)
-    above = after * second.average() * jnp.where(rising, 1.0, height)
+    below = before * first.average() * where(rising, height, 1.0)
+    above = after * second.average() * where(rising, 1.0, height)
     # Only the smaller share has a derivative with relative accuracy.
     lower = below < above
-    smaller = jnp.where(lower, below, above) / (below + above)
-    return jnp.where(lower, smaller, 1 - smaller), jnp.where(lower, 1 - smaller, smaller)
+    smaller = where(lower, below, above) / (below + above)
+    return where(lower, smaller, 1 - smaller), where(lower, 1 - smaller, smaller)

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
+from .backend import is_eager, is_traced, running
 from .precision import in_float64
 from .pytree import Array, Tree
-from .staging import is_eager, is_traced, running
 
 # solve(*inputs, **static) -> (results, diagnostics), where only the results have a derivative
 Solve = Callable[..., tuple[Tree, Tree]]

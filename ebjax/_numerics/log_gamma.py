@@ -6,17 +6,12 @@ of which is negative. A shape enters through its inverse, so an infinite one is 
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
-
+from .backend import traced_once, where, xp
+from .derivatives import Function, with_partials
 from .pytree import Array
 from .special import LOG_2PI, exp, log, log1p, polynomial
-
-Function = Callable[..., Array]
 
 # Stirling's series in 1/x², good to 1e-16 from x = 8.
 _STIRLING = (
@@ -37,68 +32,42 @@ _EXP = tuple(1 / math.factorial(k + 2) for k in range(13))
 LARGEST_EXPONENT = 300.0
 
 
-def _with_partials(*partials: Function | None) -> Callable[[Function], Any]:
-    """Gives a function one partial derivative an argument; None stands for forward mode.
-
-    Each is traced only if its argument moves, and is computed once for any number of directions.
-    """
-
-    def decorate(function: Function) -> Any:
-        staged = jax.jit(function)
-        wrapped = jax.custom_jvp(staged)
-
-        def partial(index: int, at: tuple[Array, ...]) -> Array:
-            if (closed_form := partials[index]) is not None:
-                return closed_form(*at)
-            return jax.jacfwd(staged, index)(*at)
-
-        def rule(at: tuple[Array, ...], steps: tuple[Array, ...]) -> tuple[Array, Array]:
-            moving = [i for i, step in enumerate(steps) if not isinstance(step, SymbolicZero)]
-            terms = [partial(i, at) * steps[i] for i in moving]
-            return wrapped(*at), sum(terms[1:], terms[0])
-
-        wrapped.defjvp(rule, symbolic_zeros=True)
-        return wrapped
-
-    return decorate
-
-
 @functools.cache
 def _series(coefficients: tuple[float, ...]) -> Function:
     """A polynomial, lowest order first, whose derivatives are polynomials and no larger graphs."""
     slope = tuple(k * c for k, c in enumerate(coefficients))[1:] or (0.0,)
-    return _with_partials(lambda x: _series(slope)(x))(lambda x: polynomial(x, coefficients))
+    return with_partials(lambda x: _series(slope)(x))(lambda x: polynomial(x, coefficients))
 
 
-@jax.jit
+@traced_once
 def _log_remainders(x: Array, ratio: Array) -> tuple[Array, Array, Array]:
     """g = (x - log(1 + x)) / x², for `ratio` = 1 + x; whether x is small; then (1/2 - g) / x."""
     near = (x > -0.29) & (x < 0.41)
     # log(1 + x) = 2 atanh(s) with s = x / (2 + x).
-    inverse = 1 / jnp.where(near, 2 + x, x)
-    small = jnp.where(near, x, 0.0)
+    inverse = 1 / where(near, 2 + x, x)
+    small = where(near, x, 0.0)
     third = inverse * (0.5 + 2 * inverse**2 * _series(_ATANH)((small * inverse) ** 2))
-    return jnp.where(near, 0.5 - small * third, inverse * (1 - inverse * log(ratio))), near, third
+    return where(near, 0.5 - small * third, inverse * (1 - inverse * log(ratio))), near, third
 
 
-@jax.jit
+@traced_once
 def _exp_remainder(x: Array) -> Array:
     """(exp(x) - 1 - x) / x²."""
-    near = jnp.abs(x) < 0.4
-    inverse = 1 / jnp.where(near, 1.0, x)
+    near = xp.abs(x) < 0.4
+    inverse = 1 / where(near, 1.0, x)
     direct = ((exp(x) - 1) * inverse - 1) * inverse
-    return jnp.where(near, _series(_EXP)(jnp.where(near, x, 0.0)), direct)
+    return where(near, _series(_EXP)(where(near, x, 0.0)), direct)
 
 
-@jax.jit
+@traced_once
 def _stirling(inverse: Array) -> tuple[Array, Array, Array, Array]:
     """The remainder at x = 1 / `inverse` as term - log(factor), and two derivatives in `inverse`.
 
     Below 8, x is raised by 8 through the recurrence. Callers take one log of several factors.
     """
     small = inverse > 1 / 8
-    x = 1 / jnp.where(small, inverse, 1.0)
-    w = jnp.where(small, 1.0, inverse) / jnp.where(small, x + 8, 1.0)
+    x = 1 / where(small, inverse, 1.0)
+    w = where(small, 1.0, inverse) / where(small, x + 8, 1.0)
     term, slope, bend = (_series(c)(w * w) for c in (_STIRLING, _STIRLING_SLOPE, _STIRLING_BEND))
     # (x + 1) ... (x + 7), with factors paired around x + 4, and two derivatives of its log.
     square, step = (x + 4) * (x + 4), log(1 + 8 * inverse)
@@ -109,41 +78,48 @@ def _stirling(inverse: Array) -> tuple[Array, Array, Array, Array]:
     first = step - (0.5 + slope * w) * w - rate
     second = w * (1 + w * (0.5 + w * (2 * slope + w * w * bend))) - curve
     return (
-        w * term + jnp.where(small, (x + 0.5) * step - 8, 0.0),
-        jnp.where(small, rising * w**7, 1.0),
-        jnp.where(small, x * (0.5 - x * first), slope),
-        jnp.where(small, x * x * (x * (2 * first + x * second - 1) - 0.5), w * bend),
+        w * term + where(small, (x + 0.5) * step - 8, 0.0),
+        where(small, rising * ((w * w) * w) ** 2 * w, 1.0),
+        where(small, x * (0.5 - x * first), slope),
+        where(small, x * x * (x * (2 * first + x * second - 1) - 0.5), w * bend),
     )
 
 
-@_with_partials(_with_partials(lambda v: _stirling(v)[3])(lambda v: _stirling(v)[2]))
+@with_partials(with_partials(lambda v: _stirling(v)[3])(lambda v: _stirling(v)[2]))
 def stirling_remainder(inverse: Array) -> Array:
     """log Γ(x) - (x - 1/2) log x + x - log(2π) / 2, at x = 1 / `inverse`."""
     term, factor, _, _ = _stirling(inverse)
     return term - log(factor)
 
 
+def log_poisson_peak(count: Array) -> Array:
+    """count * log(count) - count - log(count!): the log probability of a count at its own mean."""
+    positive = where(count > 0, count, 1.0)
+    peak = -0.5 * (LOG_2PI + log(positive)) - stirling_remainder(1 / positive)
+    return where(count > 0, peak, 0.0)
+
+
 def _peak_bend(count: Array, dispersion: Array) -> Array:
     kept = 1 / (1 + count * dispersion)
     (*_, slope, bend), share = _stirling(dispersion * kept), count * kept
     of_sum = kept**2 * (bend * kept**2 - 2 * share * slope)
-    return jnp.where(count > 0, of_sum - _stirling(dispersion)[3] + 0.5 * share**2, 0.0)
+    return where(count > 0, of_sum - _stirling(dispersion)[3] + 0.5 * share**2, 0.0)
 
 
-@_with_partials(None, _peak_bend)
+@with_partials(None, _peak_bend)
 def _peak_slope(count: Array, dispersion: Array) -> Array:
     kept = 1 / (1 + count * dispersion)
     of_sum = _stirling(dispersion * kept)[2] * kept**2
-    return jnp.where(count > 0, of_sum - _stirling(dispersion)[2] - 0.5 * count * kept, 0.0)
+    return where(count > 0, of_sum - _stirling(dispersion)[2] - 0.5 * count * kept, 0.0)
 
 
-@_with_partials(None, _peak_slope)
+@with_partials(None, _peak_slope)
 def log_negative_binomial_peak(count: Array, dispersion: Array) -> Array:
     """The log probability of a count at its own mean, for a shape of 1 / `dispersion`."""
-    kept, positive = 1 / (1 + count * dispersion), jnp.where(count > 0, count, 1.0)
+    kept, positive = 1 / (1 + count * dispersion), where(count > 0, count, 1.0)
     of_sum, of_shape, of_count = map(_stirling, (dispersion * kept, dispersion, 1 / positive))
     factors = (of_shape[1] * of_count[1]) ** 2 * kept / (2 * math.pi * positive * of_sum[1] ** 2)
-    return jnp.where(count > 0, of_sum[0] - of_shape[0] - of_count[0] + 0.5 * log(factors), 0.0)
+    return where(count > 0, of_sum[0] - of_shape[0] - of_count[0] + 0.5 * log(factors), 0.0)
 
 
 class _Update(NamedTuple):
@@ -157,20 +133,20 @@ class _Update(NamedTuple):
     bend: Array  # (pull - 2 · remainder) / excess
 
 
-@jax.jit
+@traced_once
 def _update(count: Array, mean: Array, excess: Array) -> _Update:
-    divisor, kept = jnp.where(count > 0, mean, 1.0), 1 / (1 + excess)
-    observed, residual = count / divisor, jnp.where(count > 0, count - mean, -1.0) * kept / divisor
+    divisor, kept = where(count > 0, mean, 1.0), 1 / (1 + excess)
+    observed, residual = count / divisor, where(count > 0, count - mean, -1.0) * kept / divisor
     ratio, pull = (1 + excess * observed) * kept, 1 / (1 + excess * observed)
     remainder, near, third = _log_remainders(excess * residual, ratio)
-    direct = (pull - 2 * remainder) / jnp.where(near, 1.0, excess)
-    bend = jnp.where(near, 2 * residual * third - observed * pull, direct)
+    direct = (pull - 2 * remainder) / where(near, 1.0, excess)
+    bend = where(near, 2 * residual * third - observed * pull, direct)
     return _Update(observed, residual, ratio, remainder, pull, bend)
 
 
 def _deviance_in_mean_twice(count: Array, mean: Array, excess: Array) -> Array:
     update = _update(count, mean, excess)
-    return update.observed * update.pull / jnp.where(count > 0, mean, 1.0)
+    return update.observed * update.pull / where(count > 0, mean, 1.0)
 
 
 def _deviance_in_both(*arguments: Array) -> Array:
@@ -183,19 +159,19 @@ def _deviance_in_excess_twice(count: Array, mean: Array, excess: Array) -> Array
     return -(mean * update.residual) * (update.residual * update.bend)
 
 
-@_with_partials(None, _deviance_in_mean_twice, _deviance_in_both)
+@with_partials(None, _deviance_in_mean_twice, _deviance_in_both)
 def _deviance_in_mean(count: Array, mean: Array, excess: Array) -> Array:
     update = _update(count, mean, excess)
     return update.residual * (excess * update.residual * update.remainder - 1)
 
 
-@_with_partials(None, _deviance_in_both, _deviance_in_excess_twice)
+@with_partials(None, _deviance_in_both, _deviance_in_excess_twice)
 def _deviance_in_excess(count: Array, mean: Array, excess: Array) -> Array:
     update = _update(count, mean, excess)
     return -(mean * update.residual) * (update.residual * update.remainder)
 
 
-@_with_partials(None, _deviance_in_mean, _deviance_in_excess)
+@with_partials(None, _deviance_in_mean, _deviance_in_excess)
 def negative_binomial_deviance(count: Array, mean: Array, excess: Array) -> Array:
     """How far the log probability is below its peak, for a variance of mean · (1 + `excess`).
 
@@ -203,16 +179,14 @@ def negative_binomial_deviance(count: Array, mean: Array, excess: Array) -> Arra
     The mean may be 0 only if the count is.
     """
     update = _update(count, mean, excess)
-    gap, inverse = mean * update.residual, 1 / jnp.where(count > 0, count, 1.0)
-    fitted = jnp.where(count > 0, mean * update.ratio * inverse, 1.0)
-    of_count = jnp.where(
-        count > 0, gap * inverse * _log_remainders(-gap * inverse, fitted)[0], -1.0
-    )
+    gap, inverse = mean * update.residual, 1 / where(count > 0, count, 1.0)
+    fitted = where(count > 0, mean * update.ratio * inverse, 1.0)
+    of_count = where(count > 0, gap * inverse * _log_remainders(-gap * inverse, fitted)[0], -1.0)
     return gap * (excess * update.residual * update.remainder + of_count)
 
 
 def capped(exponent: Array) -> Array:
-    return jnp.where(exponent > LARGEST_EXPONENT, LARGEST_EXPONENT, exponent)
+    return where(exponent > LARGEST_EXPONENT, LARGEST_EXPONENT, exponent)
 
 
 def log_gamma_kernel(u: Array, width: Array) -> Array:
@@ -220,7 +194,7 @@ def log_gamma_kernel(u: Array, width: Array) -> Array:
     return -u * u * _exp_remainder(capped(width * u))
 
 
-@jax.jit
+@traced_once
 def log_beta_kernel(u: Array, width: Array, mean: Array, complement: Array) -> Array:
     """The log density of u, less that at 0, where a beta variable has log odds width · u.
 
@@ -228,19 +202,19 @@ def log_beta_kernel(u: Array, width: Array, mean: Array, complement: Array) -> A
     in which they are a gamma variable over its mean.
     """
     flip = mean > complement
-    rare, common = jnp.where(flip, complement, mean), jnp.where(flip, mean, complement)
-    w = jnp.where(flip, -width, width) * u
+    rare, common = where(flip, complement, mean), where(flip, mean, complement)
+    w = where(flip, -width, width) * u
     # The drop is (a + b) · (log(1 + y) - rare · w), with y = rare · (exp(w) - 1).
     curve = _exp_remainder(capped(w))
     growth = 1 + capped(w) * curve
     y = rare * capped(w) * growth
     near = y < 0.4
     series = curve - rare * growth * (growth * _log_remainders(y, 1 + y)[0])
-    direct = (log(1 + y) + (w - capped(w)) - rare * w) / jnp.where(near, 1.0, rare * w * w)
-    return -u * u * jnp.where(near, series, direct) / common
+    direct = (log(1 + y) + (w - capped(w)) - rare * w) / where(near, 1.0, rare * w * w)
+    return -u * u * where(near, series, direct) / common
 
 
-@jax.jit
+@traced_once
 def log_beta_peak(width: Array, mean: Array, complement: Array) -> Array:
     """The log density of that u at 0."""
     of_a, of_b = width * width * complement, width * width * mean
@@ -250,6 +224,6 @@ def log_beta_peak(width: Array, mean: Array, complement: Array) -> Array:
 
 def log_ratio(top: Array, bottom: Array, difference: Array) -> Array:
     """log(top / bottom) for positive numbers, to the relative accuracy of their `difference`."""
-    near = jnp.abs(difference) < 0.25 * bottom
-    x = jnp.where(near, difference, 0.0) / jnp.where(near, bottom, 1.0)
-    return jnp.where(near, log1p(x), log(top) - log(bottom))
+    near = xp.abs(difference) < 0.25 * bottom
+    x = where(near, difference, 0.0) / where(near, bottom, 1.0)
+    return where(near, log1p(x), log(top) - log(bottom))

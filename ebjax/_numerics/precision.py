@@ -17,6 +17,7 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from .backend import is_traced, running
 from .blas import one_thread
 from .columns import Column, is_mapped, mapped
 from .devices import (
@@ -29,16 +30,9 @@ from .devices import (
     with_automatic_axes,
     without_explicit_axes,
 )
+from .host import sized_by
 from .pytree import Array, Tree
-from .staging import (
-    FEW_ROWS,
-    FOR_FEW_ROWS,
-    KEPT_PROGRAMS,
-    default_device,
-    float64_scope,
-    is_traced,
-    running,
-)
+from .staging import FEW_ROWS, FOR_FEW_ROWS, KEPT_PROGRAMS, default_device, float64_scope
 
 T = TypeVar("T")
 Flat = Callable[..., list[Array]]
@@ -81,7 +75,8 @@ def in_float64(
         dtype, sharding, arrays = np.dtype(np.float64), None, []
     with jax.core.eval_context(), float64_scope(), running(eagerly=True), one_thread():
         with jax.set_mesh(None), jax.default_device(device), np.errstate(all="ignore"):
-            result = function(*jax.tree.map(_widen_concrete, args), **static)
+            with sized_by(args := jax.tree.map(_widen_concrete, args)):
+                result = function(*args, **static)
             result = jax.tree.map(lambda leaf: _narrow(leaf, dtype), result)
         if sharding is not None:
             units = units_in(arrays)

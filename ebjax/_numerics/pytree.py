@@ -24,7 +24,12 @@ class Record:
     # The row labels of the arguments, if they had any. No transformation keeps them.
     _labels: ClassVar[Any] = None
 
+    # Whether its methods run on NumPy too. Those written outside the package may use JAX freely.
+    _portable: ClassVar[Any] = True
+
     def __init_subclass__(cls) -> None:
+        if not cls.__module__.startswith("ebjax."):
+            cls._portable = False
         own = [name for name, kind in cls.__annotations__.items() if "ClassVar" not in str(kind)]
         cls._fields = tuple(dict.fromkeys([*cls._fields, *own]))
         dynamic = [name for name in cls._fields if name not in cls._static]

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .backend import is_eager
 from .pytree import Array, Tree
-from .staging import is_eager
 
 
 class Rows(NamedTuple):
@@ -35,8 +35,8 @@ def pad(rows: Rows, multiple: int) -> Rows:
     extra = -rows.size % multiple if rows.size else multiple
 
     def extend(leaf: Array) -> Array:
-        xp = np if is_eager() and isinstance(leaf, np.ndarray) else jnp
-        return xp.concatenate([leaf, xp.zeros((extra, *leaf.shape[1:]), leaf.dtype)])
+        module = np if is_eager() and isinstance(leaf, np.ndarray) else jnp
+        return module.concatenate([leaf, module.zeros((extra, *leaf.shape[1:]), leaf.dtype)])
 
     return jax.tree.map(extend, rows) if extra else rows
 

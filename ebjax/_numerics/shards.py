@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
+from .backend import is_eager
 from .devices import by_unit, replicated, shard_count
 from .lanes import is_repeated
 from .pytree import Tree
 from .rows import Merge, Rows, Step, pad, scan_blocks
-from .staging import compiled, fetch, is_eager
+from .staging import compiled, fetch
 
 
 @compiled

@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .backend import is_eager, where, xp
+from .broadcasting import replaced
+from .derivatives import Function
 from .pytree import Array
-from .staging import is_eager, namespace
 
 LOG_2PI = math.log(2 * math.pi)
 _LOG_OF_ZERO = -1e200
@@ -49,21 +51,6 @@ def _exp_on_cpu(x: Array) -> Array:
     return (even + odd) * jax.lax.bitcast_convert_type(bits, jnp.float64) / (even - odd)
 
 
-@jax.custom_jvp
-def exp(x: Array) -> Array:
-    """Float64 `exp` for x <= 708, where passes over the data spend most of their time.
-
-    The relative error is under 2e-15 + 2e-16·|x|, about that of rounding x itself.
-    """
-    return jax.lax.platform_dependent(x, cpu=_exp_on_cpu, default=jnp.exp)
-
-
-@exp.defjvp
-def _exp_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    value = exp(*primals)
-    return value, value * tangents[0]
-
-
 def _log_on_cpu(x: Array, excess: Array | None = None) -> Array:
     """log(x) from x = 2**power · (1 + rest). `excess` is x − 1, if that is known better than x."""
     # The offset makes the exponent field step at √2, and so centres `rest` on 0.
@@ -79,33 +66,47 @@ def _log_on_cpu(x: Array, excess: Array | None = None) -> Array:
     return jnp.where(x < _SMALLEST, -1.0, value) / divisor
 
 
-@jax.custom_jvp
-def log(x: Array) -> Array:
-    """Float64 `log` to 2 ulp, in a form that vectorises. On CPU, subnormal numbers count as 0."""
-    return jax.lax.platform_dependent(jnp.asarray(x, float), cpu=_log_on_cpu, default=jnp.log)
+def _elementary(name: str, on_cpu: Function, tangent: Function) -> Function:
+    """NumPy's or an accelerator's function `name`. `tangent` takes x, the value and x's tangent."""
+
+    @jax.custom_jvp
+    def traced(x: Array) -> Array:
+        x = jnp.asarray(x, float)
+        return jax.lax.platform_dependent(x, cpu=on_cpu, default=getattr(jnp, name))
+
+    @traced.defjvp
+    def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+        value = traced(*primals)
+        return value, tangent(*primals, value, *tangents)
+
+    eager = getattr(np, name)
+    return lambda x: eager(x) if is_eager() else traced(x)
 
 
-@log.defjvp
-def _log_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    return log(*primals), tangents[0] / primals[0]
+# Passes over the data spend most of their time in these. For x <= 708, the relative error of `exp`
+# is under 2e-15 + 2e-16·|x|, about that of rounding x itself. `log` is good to 2 ulp and `log1p`
+# to 3, in a form that vectorises; XLA's CPU counts subnormal numbers as 0.
+exp = _elementary("exp", _exp_on_cpu, lambda x, value, step: value * step)
+log = _elementary("log", _log_on_cpu, lambda x, value, step: step / x)
+log1p = _elementary("log1p", lambda x: _log_on_cpu(1 + x, x), lambda x, value, step: step / (1 + x))
 
 
-@jax.custom_jvp
-def log1p(x: Array) -> Array:
-    """Float64 `log1p` to 3 ulp, in a form that vectorises."""
-    x = jnp.asarray(x, float)
-    return jax.lax.platform_dependent(x, cpu=lambda x: _log_on_cpu(1 + x, x), default=jnp.log1p)
+def normal_quantile(q: Array) -> Array:
+    """Of the standard normal distribution. On NumPy, each distinct `q` costs one call."""
+    if not is_eager():
+        return jax.scipy.special.ndtri(q)
+    from statistics import NormalDist  # Only quantiles pay for the import.
 
-
-@log1p.defjvp
-def _log1p_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    return log1p(*primals), tangents[0] / (1 + primals[0])
+    levels, index = np.unique(q, return_inverse=True)
+    inside = (levels > 0) & (levels < 1)
+    z = np.where(levels == 0, -np.inf, np.where(levels == 1, np.inf, np.nan))
+    z[inside] = list(map(NormalDist().inv_cdf, levels[inside].tolist()))
+    return z[index].reshape(np.shape(q))
 
 
 def root(x: Array) -> Array:
     """The square root, with slope 0 at 0."""
-    xp = namespace()
-    return xp.where(x == 0, 0.0, xp.sqrt(xp.where(x == 0, 1.0, x)))
+    return where(x == 0, 0.0, xp.sqrt(where(x == 0, 1.0, x)))
 
 
 def angle(y: Array, x: Array) -> Array:
@@ -125,7 +126,7 @@ def shifted_exp(log_value: Array, shift: Array) -> Array:
     A fused multiply-add can leave a residue in the difference of two equal numbers, which
     overflows when they are huge; the comparison cannot.
     """
-    return exp(jnp.where(log_value >= shift, 0.0, log_value - shift))
+    return exp(where(log_value >= shift, 0.0, log_value - shift))
 
 
 def floored_log(x: Array, complement: Array | None = None) -> Array:
@@ -133,11 +134,11 @@ def floored_log(x: Array, complement: Array | None = None) -> Array:
 
     Given `complement` = 1 - x to full precision, the result is accurate near x = 1 too.
     """
-    value = jnp.log(jnp.where(x == 0, 1.0, x))
+    value = xp.log(where(x == 0, 1.0, x))
     if complement is not None:
         near_one = complement < 0.5
-        value = jnp.where(near_one, jnp.log1p(-jnp.where(near_one, complement, 0.0)), value)
-    return jnp.where(x == 0, _LOG_OF_ZERO, value)
+        value = where(near_one, xp.log1p(-where(near_one, complement, 0.0)), value)
+    return where(x == 0, _LOG_OF_ZERO, value)
 
 
 def log_likelihood_ratio(direct: Array, u: Array, terms: list[tuple[Array, Array]]) -> Array:
@@ -146,23 +147,16 @@ def log_likelihood_ratio(direct: Array, u: Array, terms: list[tuple[Array, Array
     `direct` is that sum from `floored_log`, once for each row and column and never for each pair.
     It cancels near u = 0 when counts are large, so a series takes over there.
     """
-    near = jnp.abs(u) < 0.01
-    small = jnp.where(near, u, 0.0)
-    series = [-sum(c * (-slope) ** order for c, slope in terms) / order for order in range(2, 8)]
-    direct = jnp.where(direct < 1e-20 * _LOG_OF_ZERO, -jnp.inf, direct)
-    return jnp.where(near, small * small * polynomial(small, series), direct)
+    near = xp.abs(u) < 0.01
+    series, powers = [], [-count * slope for count, slope in terms]
+    for order in range(2, 8):
+        powers = [power * -slope for power, (_, slope) in zip(powers, terms, strict=True)]
+        series.append(-sum(powers) / order)
+    direct = where(direct < 1e-20 * _LOG_OF_ZERO, -xp.inf, direct)
+    return replaced(near, direct, lambda u, *series: u * u * polynomial(u, series), u, *series)
 
 
 def relative_to(reference: Array, difference: Array) -> Array:
     """difference / reference, or 1, which no series covers, where the reference is 0."""
     positive = reference > 0
-    return difference * (positive / jnp.where(positive, reference, 1.0)) + ~positive
-
-
-def log_poisson_peak(count: Array) -> Array:
-    """count * log(count) - count - log(count!): the log probability of a count at its own mean."""
-    large = count >= 15
-    big, small = jnp.where(large, count, 15.0), jnp.where(large, 1.0, count)
-    stirling = polynomial(big**-2, [1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188]) / big
-    direct = small * jnp.log(jnp.where(small > 0, small, 1.0)) - small - jax.lax.lgamma(small + 1)
-    return jnp.where(large, -0.5 * (LOG_2PI + jnp.log(big)) - stirling, direct)
+    return difference * (positive / where(positive, reference, 1.0)) + ~positive

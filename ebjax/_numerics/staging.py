@@ -1,11 +1,10 @@
 """Control flow that runs in Python on concrete values and is staged on traced ones.
 
 Solvers are written once against these helpers. Eagerly, their bookkeeping runs in NumPy, which
-compiles nothing and allows sizes that follow the data; only the passes over units are compiled.
+compiles nothing and allows sizes that follow the data.
 """
 
 import contextlib
-import contextvars
 import functools
 import threading
 from collections.abc import Callable, Iterator
@@ -15,12 +14,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .backend import is_eager, is_traced, running
 from .devices import to_host
 from .pytree import Array, Tree
 
 T = TypeVar("T")
 
-_EAGER = contextvars.ContextVar("eager", default=False)
 # A program holds from 40 to a few hundred of the 65,530 memory maps that Linux allows a process.
 # A fit with its summary uses 5 to 20 programs.
 KEPT_PROGRAMS = 128
@@ -37,16 +36,6 @@ FEW_ROWS, FOR_FEW_ROWS = 2**11, FOR_SHORT_FORMULAS | {"xla_backend_optimization_
 
 
 @contextlib.contextmanager
-def running(*, eagerly: bool) -> Iterator[None]:
-    """Declare whether the enclosed code sees values or is being traced."""
-    token = _EAGER.set(eagerly)
-    try:
-        yield
-    finally:
-        _EAGER.reset(token)
-
-
-@contextlib.contextmanager
 def float64_scope() -> Iterator[None]:
     """The JAX settings that library code is written for, in this thread alone.
 
@@ -60,19 +49,6 @@ def float64_scope() -> Iterator[None]:
 def default_device() -> Any:
     """The device or platform chosen with `jax.default_device`, or None."""
     return jax.default_device.value
-
-
-def is_eager() -> bool:
-    return _EAGER.get()
-
-
-def is_traced(*trees: Tree) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
-
-
-def namespace() -> Any:
-    """NumPy when running eagerly, `jax.numpy` otherwise."""
-    return np if is_eager() else jnp
 
 
 def either(condition: Array, if_true: Array, if_false: Array) -> Array:
@@ -96,10 +72,12 @@ class compiled:
         self._function, self._options, self.__name__ = function, options, function.__name__
 
     def __call__(self, *args: Tree, **static: Any) -> Tree:
-        return self._for(args, static)(*args)
+        with running(eagerly=False):  # JAX may call derivative rules after the function returns.
+            return self._for(args, static)(*args)
 
     def eval_shape(self, *args: Tree) -> Tree:
-        return self._for(args, {}).eval_shape(*args)
+        with running(eagerly=False):
+            return self._for(args, {}).eval_shape(*args)
 
     def _for(self, args: Tree, static: dict[str, Any]) -> Any:
         with _LOOKUP:  # Two threads that missed together would each compile a copy.
@@ -116,6 +94,12 @@ def _jitted(owner: compiled, structure: Any, /, **static: Any) -> Any:
 
     staged.__name__ = owner.__name__
     return jax.jit(staged, **owner._options)
+
+
+def shapes_of(function: Callable[..., Tree], *args: Tree) -> Tree:
+    """`jax.eval_shape` for functions that use this module."""
+    with running(eagerly=False):
+        return jax.eval_shape(function, *args)
 
 
 def while_loop(proceed: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
@@ -138,11 +122,6 @@ def each(function: Callable[[Array], T], rows: Array) -> T:
     if not is_eager():
         return jax.lax.map(function, rows)
     return jax.tree.map(lambda *leaves: np.stack(leaves), *map(function, rows))
-
-
-def constant(tree: T) -> T:
-    """Without derivatives."""
-    return tree if is_eager() else jax.lax.stop_gradient(tree)
 
 
 def branch(condition: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:

@@ -16,8 +16,9 @@ from jax.custom_derivatives import SymbolicZero
 from jax.lax import stop_gradient
 
 from .gaussian import normal_tails
+from .log_gamma import log_poisson_peak
 from .pytree import Array, Tree
-from .special import LOG_2PI, exp, log, log_poisson_peak, polynomial
+from .special import LOG_2PI, exp, log, polynomial
 
 _CHUNK = 16
 _MAX_CHUNKS = 1000

@@ -1,7 +1,8 @@
 """The one sum and the one map over units. Blocks, padding, devices and disk live behind them.
 
-A kernel sees a block small enough that its rows-by-`width` intermediates stay in cache. Eagerly,
-host arrays go through in blocks of a few fixed sizes, so a new N compiles nothing.
+A kernel sees a block small enough that its rows-by-`width` intermediates stay in cache. A small
+problem runs on NumPy. Other host arrays go through XLA in blocks of a few fixed sizes, so a new N
+compiles nothing.
 """
 
 import functools
@@ -16,21 +17,15 @@ import numpy as np
 
 from . import columns as stored
 from . import progress
+from .backend import is_eager
 from .columns import Column, piece_of, pieces_of, stretches
 from .devices import by_unit, replicated, shard_count
+from .host import fold_on_host, is_small, suits
 from .lanes import fold_from_host, is_repeated, is_streamed
 from .pytree import Array, Tree
 from .rows import InParts, Merge, Rows, Step, pad, scan_blocks
 from .shards import fold_on_devices
-from .staging import (
-    FEW_ROWS,
-    FOR_FEW_ROWS,
-    FOR_SHORT_FORMULAS,
-    compiled,
-    default_device,
-    fetch,
-    is_eager,
-)
+from .staging import FEW_ROWS, FOR_FEW_ROWS, FOR_SHORT_FORMULAS, compiled, default_device, fetch
 
 
 class _Sizes(NamedTuple):
@@ -68,7 +63,7 @@ def _block_size(rows: Rows, width: int) -> int:
 
 def pad_like(rows: Rows, other: Rows, width: int = 1) -> Rows:
     """Pad `rows` so that passes over them reuse the code compiled for `other`."""
-    return pad(rows, _block_size(other, width)) if _from_host(other) else rows
+    return pad(rows, _block_size(other, width)) if _from_host(other) and not is_small() else rows
 
 
 def resident(rows: Rows) -> Rows:
@@ -114,6 +109,8 @@ def fold_units(
     `plain` step has only short formulas. One that is slow to compile keeps to blocks of at most
     `usual_rows`, short of `MANY_ROWS`.
     """
+    if suits(step, shared, rows, width):
+        return fold_on_host(step, shared, carry, rows, width, keep)
     cpu = _sizes() is _CPU
     if not _from_host(rows):
         block = _largest_block(width)
@@ -144,6 +141,8 @@ def fold_units(
 @dataclass(frozen=True)
 class _Mapped:
     kernel: Callable[[Tree, Rows], Tree]
+
+    portable = property(lambda self: getattr(self.kernel, "portable", False))
 
     def __call__(self, shared: Tree, carry: None, block: Rows) -> tuple[None, Tree]:
         return None, self.kernel(shared, block)
@@ -199,7 +198,7 @@ _compiled_once = functools.cache(compiled)
 
 
 def reduce_units(function: Callable[..., Tree], merge: Merge, arrays: Tree, *shared: Tree) -> Tree:
-    """`function(arrays, *shared)`, a cheap reduction over rows in `namespace()`, where they lie.
+    """`function(arrays, *shared)`, a cheap reduction over rows in `xp`, where they lie.
 
     Unlike a fold, it compiles nothing for host arrays. `merge` joins its results for two pieces.
     """

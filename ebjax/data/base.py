@@ -20,12 +20,14 @@ from .._numerics.arrays import (
     resolution,
     rows_from,
 )
+from .._numerics.backend import constant, is_eager, is_traced, where, xp
+from .._numerics.broadcasting import over_components
 from .._numerics.columns import derived, is_mapped, stretches
 from .._numerics.devices import on_host, to_host, with_automatic_axes
 from .._numerics.labels import shared_labels
 from .._numerics.lanes import is_repeated
 from .._numerics.pytree import Array, Record
-from .._numerics.staging import float64_scope, is_traced, namespace
+from .._numerics.staging import branch, float64_scope
 from .._numerics.units import Rows
 from ..dist.conjugate import CONJUGATES, Conjugate
 
@@ -233,18 +235,18 @@ class Data(Record):
         return position
 
     def _log_kernels(self, atoms: Array, *row: Array) -> Array:
-        return jax.vmap(lambda theta: self._log_kernel(theta, *row))(atoms)
+        return over_components(lambda theta: self._log_kernel(theta, *row), atoms)
 
     def _log_peak(self, *row: Array) -> Array:
         """The largest log-likelihood over θ where that is known, or else 0."""
-        return jnp.zeros(())
+        return xp.zeros(())
 
     def _log_kernel_parts(self, theta: Array, hull: Array, *row: Array) -> tuple[Array, Array]:
         """`_log_kernel` as a part in θ and a constant, for θ in the interval `hull`.
 
         A model overrides this to keep the first part accurate for a unit far outside `hull`.
         """
-        return self._log_kernel(theta, *row), jnp.zeros(())
+        return self._log_kernel(theta, *row), xp.zeros(())
 
     def _outside_domain(self, name: str) -> str:
         low, high = self._domain
@@ -273,7 +275,6 @@ class Data(Record):
 
     def _rows(self) -> Rows:
         """Full-length columns. A row with an invalid covariate gets an invalid weight."""
-        xp = namespace()
 
         def full(array: Array) -> Array:
             return array if np.ndim(array) else xp.broadcast_to(xp.asarray(array), len(self))
@@ -286,12 +287,13 @@ class Data(Record):
         return Rows(tuple(map(full, self.columns)), weights)
 
     def _unless_invalid(self, weights: Array, covariates: Array) -> Array:
-        xp = jnp if isinstance(covariates, jax.Array) or isinstance(weights, jax.Array) else np
-        if xp is np and np.isfinite(covariates.sum()):
+        on_device = isinstance(covariates, jax.Array) or isinstance(weights, jax.Array)
+        if not on_device and np.isfinite(covariates.sum()):
             return weights
-        if xp is jnp and is_repeated(weights):
+        if on_device and is_repeated(weights):
             weights = weights[0]
-        return xp.where(self._invalid_covariates(covariates).any(axis=1), -1.0, weights)
+        invalid = self._invalid_covariates(covariates).any(axis=1)
+        return (jnp if on_device else np).where(invalid, -1.0, weights)
 
     def _invalid_covariates(self, covariates: Array) -> Array:
         size = abs(covariates)
@@ -356,14 +358,16 @@ class Data(Record):
         """
         columns, weights = block
         usable = (weights > 0) & self._observed(*columns)
-        donor = jax.lax.cond(usable[0], lambda: jnp.zeros((), int), lambda: jnp.argmax(usable))
+        if is_eager() and usable.all():
+            return block
+        donor = branch(usable[0], lambda: xp.zeros((), int), lambda: xp.argmax(usable))
 
         def replace(column: Array) -> Array:
-            borrowed = jax.lax.stop_gradient(column[donor])
-            stand_in = jnp.where(usable[donor], borrowed, self._stand_in(column))
-            return jnp.where(usable.reshape(-1, *[1] * (column.ndim - 1)), column, stand_in)
+            borrowed = constant(column[donor])
+            stand_in = where(usable[donor], borrowed, self._stand_in(column))
+            return where(usable.reshape(-1, *[1] * (column.ndim - 1)), column, stand_in)
 
-        return Rows(tuple(map(replace, columns)), jnp.where(usable, weights, 0.0))
+        return Rows(tuple(map(replace, columns)), where(usable, weights, 0.0))
 
 
 class ScaledData(Data):

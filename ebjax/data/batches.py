@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from .._numerics.arrays import rows_from
+from .._numerics.backend import is_traced
 from .._numerics.columns import Stream
-from .._numerics.staging import is_traced
 from .base import Data, check_data
 
 

@@ -3,19 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-import jax.numpy as jnp
-
 from .._numerics.arrays import Check
+from .._numerics.backend import where, xp
+from .._numerics.broadcasting import for_each
+from .._numerics.log_gamma import log_poisson_peak
 from .._numerics.pytree import Array
-from .._numerics.special import (
-    angle,
-    floored_log,
-    log_likelihood_ratio,
-    log_poisson_peak,
-    relative_to,
-    root,
-)
-from .._numerics.staging import namespace
+from .._numerics.special import angle, floored_log, log_likelihood_ratio, relative_to, root
 from .base import Missing, ScaledData, count_checks
 
 
@@ -59,30 +52,30 @@ class BinomialData(ScaledData):
         failures = _failures(*row)
         p, q = successes / trials, failures / trials
         direct = successes * (floored_log(theta) - floored_log(p, q))
-        direct += failures * (floored_log(1 - theta, theta) - floored_log(q, p))
-        rarer = jnp.minimum(p, q)
+        direct = direct + failures * (floored_log(1 - theta, theta) - floored_log(q, p))
+        rarer = xp.minimum(p, q)
         terms = [(successes, relative_to(p, rarer)), (failures, -relative_to(q, rarer))]
         return log_likelihood_ratio(direct, relative_to(rarer, theta - p), terms)
 
     def _log_peak(self, *row: Array) -> Array:
         successes, trials = row
-        peaks = log_poisson_peak(jnp.stack([successes, trials - successes, trials]))
+        peaks = for_each(log_poisson_peak, [successes, trials - successes, trials])
         return peaks[0] + peaks[1] - peaks[2]
 
     def _locate(self, *row: Array) -> tuple[Array, Array]:
         successes, trials = row
-        return 2 * angle(root(successes), root(_failures(*row))), 1 / jnp.sqrt(trials)
+        return 2 * angle(root(successes), root(_failures(*row))), 1 / xp.sqrt(trials)
 
     def _from_scale(self, position: Array) -> Array:
-        return namespace().sin(position / 2) ** 2
+        return xp.sin(position / 2) ** 2
 
     def _to_scale(self, theta: Array) -> Array:
-        return 2 * angle(root(theta), root(namespace().maximum(1 - theta, 0.0)))
+        return 2 * angle(root(theta), root(xp.maximum(1 - theta, 0.0)))
 
     def _slope(self, theta: Array) -> Array:
-        return root(namespace().maximum(theta * (1 - theta), 0.0))
+        return root(xp.maximum(theta * (1 - theta), 0.0))
 
 
 def _failures(successes: Array, trials: Array) -> Array:
     # Cell averages of rows without failures may leave a rounding residue.
-    return jnp.where(trials - successes < 0.25, 0.0, trials - successes)
+    return where(trials - successes < 0.25, 0.0, trials - successes)

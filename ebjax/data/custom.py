@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._numerics.arrays import Check, as_column, raise_first
+from .._numerics.backend import is_traced
 from .._numerics.closure import Closure
 from .._numerics.columns import is_mapped
 from .._numerics.labels import shared_labels
 from .._numerics.pytree import Array
 from .._numerics.quadrature import change
-from .._numerics.staging import is_traced
 from .base import Data, Missing, _is_nan
 
 # Float64 holds every integer up to this. A larger one keeps its low bits in a column of their own.
@@ -32,6 +32,7 @@ class CustomData(Data):
     `Data` for the other arguments.
     """
 
+    _portable = False
     _static = (*Data._static, "unbounded")
 
     log_likelihood: Closure

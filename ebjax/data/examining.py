@@ -8,11 +8,11 @@ import jax
 import numpy as np
 
 from .._numerics.arrays import resolution
+from .._numerics.backend import is_eager, is_traced, xp
 from .._numerics.columns import derived
 from .._numerics.lanes import is_streamed
 from .._numerics.precision import in_float64
 from .._numerics.pytree import Array
-from .._numerics.staging import is_eager, is_traced, namespace
 from .._numerics.units import Rows, evenly_spread
 from .base import Data
 
@@ -41,7 +41,7 @@ def examined(data: D, covariates: tuple[int, ...]) -> tuple[D, Array]:
 
 
 def _examine(data: Data, *, covariates: tuple[int, ...], spacing: float) -> tuple[Array, Array]:
-    xp, rows, masks, coarse = namespace(), data._rows(), [], False
+    rows, masks, coarse = data._rows(), [], False
     masks += [] if data._kept is None else [data._kept]
     if covariates:
         masks.append(
@@ -76,7 +76,7 @@ def _usual_size(data: Data, some: Rows) -> tuple[Array, Array]:
 
     Without a usable row they are NaN, and no row is left out.
     """
-    xp, (spread, _) = namespace(), data._spread(*some.columns)  # type: ignore[misc]
+    spread, _ = data._spread(*some.columns)  # type: ignore[misc]
     usable = (some.weights > 0) & (spread > 0)
     logs = xp.sort(xp.where(usable, xp.log(spread), xp.inf))
     places = (usable.sum() - 1) * xp.asarray([0.75, 0.9])
@@ -92,7 +92,7 @@ def _above_rounding(model: Data, usual: Array, explained: Array, *row: Array) ->
 
 
 def _is_coarse(data: Data, some: Rows, spacing: float) -> Array:
-    xp, errors = namespace(), data._errors(*some.columns)
+    errors = data._errors(*some.columns)
     # Floats of this size lie from a half to the whole of `spacing` times it apart.
     rounded = (errors > 0) & (abs(some.columns[0]) * (spacing / 2) > errors)
     rounded = rounded.reshape(len(rounded), -1).any(axis=1) & (some.weights > 0)

@@ -37,6 +37,7 @@ class MultivariateNormalData(Data):
            [0., 4.]])
     """
 
+    _portable = False
     x = property(lambda self: self.columns[0])
 
     def __init_subclass__(cls) -> None:

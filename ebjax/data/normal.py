@@ -4,9 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import jax.numpy as jnp
-
 from .._numerics.arrays import Check
+from .._numerics.backend import where, xp
 from .._numerics.pytree import Array
 from .._numerics.special import LOG_2PI, log
 from .base import LEAVE_OUT, Missing, ScaledData
@@ -63,8 +62,8 @@ class NormalData(ScaledData):
 
     def _log_kernel_parts(self, theta: Array, hull: Array, *row: Array) -> tuple[Array, Array]:
         x, se = row[0], _positive(row[1])
-        nearest = jnp.where(x < hull[0], hull[0], jnp.where(x > hull[1], hull[1], x))
-        beyond = jnp.clip((x - nearest) / se, -1e150, 1e150)
+        nearest = where(x < hull[0], hull[0], where(x > hull[1], hull[1], x))
+        beyond = xp.clip((x - nearest) / se, -1e150, 1e150)
         within = (nearest - theta) * (1 / se)
         return -within * (0.5 * within + beyond), -0.5 * beyond**2
 
@@ -74,4 +73,4 @@ class NormalData(ScaledData):
 
 def _positive(se: Array) -> Array:
     """An exact observation is the limit of precise ones."""
-    return jnp.where(se == 0, 1e-100, se)
+    return where(se == 0, 1e-100, se)

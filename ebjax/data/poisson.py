@@ -4,17 +4,11 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import jax.numpy as jnp
-
 from .._numerics.arrays import Check
+from .._numerics.backend import xp
+from .._numerics.log_gamma import log_poisson_peak
 from .._numerics.pytree import Array
-from .._numerics.special import (
-    floored_log,
-    log_likelihood_ratio,
-    log_poisson_peak,
-    relative_to,
-    root,
-)
+from .._numerics.special import floored_log, log_likelihood_ratio, relative_to, root
 from .base import Missing, ScaledData, count_checks
 
 
@@ -60,7 +54,7 @@ class PoissonData(ScaledData):
 
     def _locate(self, *row: Array) -> tuple[Array, Array]:
         counts, exposure = row
-        return 2 * root(counts / exposure), 1 / jnp.sqrt(exposure)
+        return 2 * root(counts / exposure), 1 / xp.sqrt(exposure)
 
     def _from_scale(self, position: Array) -> Array:
         return (position / 2) ** 2

@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-
 from .._numerics.arrays import Check
+from .._numerics.backend import where, xp
+from .._numerics.broadcasting import for_each
+from .._numerics.log_gamma import stirling_remainder
 from .._numerics.pytree import Array
 from .._numerics.special import log1p, polynomial
 from .base import Missing, ScaledData
@@ -60,10 +60,11 @@ class StudentData(ScaledData):
     def _log_peak(self, *row: Array) -> Array:
         half = row[2] / 2
         large = half >= 15
-        inverse, small = 1 / jnp.where(large, half, 15.0), jnp.where(large, 1.0, half)
-        direct = jax.lax.lgamma(small + 0.5) - jax.lax.lgamma(small) - 0.5 * jnp.log(small)
+        inverse, small = 1 / where(large, half, 15.0), where(large, 1.0, half)
+        remainders = for_each(stirling_remainder, [1 / (small + 0.5), 1 / small])
+        direct = small * log1p(0.5 / small) - 0.5 + remainders[0] - remainders[1]
         series = inverse * polynomial(inverse * inverse, _GAMMA_RATIO)
-        return _NORMAL._log_peak(*row[:2]) + jnp.where(large, series, direct)
+        return _NORMAL._log_peak(*row[:2]) + where(large, series, direct)
 
     def _log_kernel_parts(self, theta: Array, hull: Array, *row: Array) -> tuple[Array, Array]:
         within, beyond = _NORMAL._log_kernel_parts(theta, hull, *row[:2])
@@ -73,11 +74,11 @@ class StudentData(ScaledData):
         return row[0], row[1]
 
     def _kind(self, *row: Array) -> Array:
-        return jnp.minimum(jnp.round(40 * log1p(4 / row[2])), 255.0)
+        return xp.minimum(xp.round(40 * log1p(4 / row[2])), 255.0)
 
 
 def _heavy_tailed(change: Array, start: Array, df: Array) -> Array:
     """The change in the t's log kernel, as the normal's goes from `start` to `start + change`."""
     normal = df == math.inf
-    df = jnp.where(normal, 1.0, df)
-    return jnp.where(normal, change, -0.5 * (df + 1) * log1p(change * (1 / (start - df / 2))))
+    df = where(normal, 1.0, df)
+    return where(normal, change, -0.5 * (df + 1) * log1p(change * (1 / (start - df / 2))))

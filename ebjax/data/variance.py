@@ -4,17 +4,11 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import jax.numpy as jnp
-
 from .._numerics.arrays import Check
+from .._numerics.backend import where, xp
+from .._numerics.log_gamma import log_poisson_peak
 from .._numerics.pytree import Array
-from .._numerics.special import (
-    floored_log,
-    log,
-    log_likelihood_ratio,
-    log_poisson_peak,
-)
-from .._numerics.staging import namespace
+from .._numerics.special import floored_log, log, log_likelihood_ratio
 from ..dist.conjugate import CONJUGATES, Conjugate
 from .base import LEAVE_OUT, Missing, ScaledData
 
@@ -61,27 +55,27 @@ class VarianceData(ScaledData):
     def _log_kernel(self, theta: Array, *row: Array) -> Array:
         s2, df = row
         # With s2 = 0 the peak is at infinity; any finite reference gives the same posterior.
-        reference = jnp.where(s2 > 0, s2, 1.0)
-        positive = jnp.where(theta > 0, theta, 1.0)
+        reference = where(s2 > 0, s2, 1.0)
+        positive = where(theta > 0, theta, 1.0)
         excess = s2 * (1 / positive) - 1
-        direct = 0.5 * df * (jnp.log(reference) - jnp.log(positive) - excess)
-        return jnp.where(theta > 0, log_likelihood_ratio(direct, excess, [(df / 2, 1.0)]), -jnp.inf)
+        direct = 0.5 * df * (xp.log(reference) - xp.log(positive) - excess)
+        return where(theta > 0, log_likelihood_ratio(direct, excess, [(df / 2, 1.0)]), -xp.inf)
 
     def _log_peak(self, *row: Array) -> Array:
         s2, df = row
-        at_zero = jnp.where(df > 2, -jnp.inf, jnp.where(df < 2, jnp.inf, 0.0))
-        scale = jnp.where(s2 > 0, -floored_log(s2), at_zero)
-        return log_poisson_peak(df / 2) + jnp.log(df / 2) + scale
+        at_zero = where(df > 2, -xp.inf, where(df < 2, xp.inf, 0.0))
+        scale = where(s2 > 0, -floored_log(s2), at_zero)
+        return log_poisson_peak(df / 2) + xp.log(df / 2) + scale
 
     def _locate(self, *row: Array) -> tuple[Array, Array]:
         s2, df = row
-        return log(s2), jnp.sqrt(2 / df)
+        return log(s2), xp.sqrt(2 / df)
 
     def _from_scale(self, position: Array) -> Array:
-        return namespace().exp(position)
+        return xp.exp(position)
 
     def _to_scale(self, theta: Array) -> Array:
-        return namespace().log(theta)
+        return xp.log(theta)
 
     def _conjugate(self) -> Conjugate:
         return CONJUGATES["scaled_inv_chi2"]

@@ -6,9 +6,10 @@ import jax
 import numpy as np
 
 from .. import families
+from .._numerics.backend import is_eager, is_traced, xp
 from .._numerics.precision import in_float64
 from .._numerics.pytree import Array, Tree
-from .._numerics.staging import fetch, is_eager, is_traced, namespace
+from .._numerics.staging import fetch
 from ..data import MultivariateNormalData
 from ..data.base import Data, ScaledData
 from ..dist import (
@@ -88,7 +89,7 @@ def _trimmed(prior: Any) -> Any:
 def _of_numbers(
     prior: Any, data: Any, *numbers: Array, conjugate: str | None, weights: bool
 ) -> Any:
-    xp, (prior, numbers) = namespace(), fetch((prior, numbers))
+    prior, numbers = fetch((prior, numbers))
     units, noise, log_likelihood, (count, *flags) = numbers
     whole, used = prior, getattr(prior, "used", ())
     width = len(prior.centre) if isinstance(prior, Conditional) else 0
@@ -121,7 +122,7 @@ def _of_numbers(
 
 def _on_grid(prior: Distribution, atoms: Array) -> Discrete:
     """On a finer copy of the user's grid, where a custom likelihood needs no quadrature."""
-    xp, size = namespace(), len(atoms)
+    size = len(atoms)
     atoms = xp.interp(xp.linspace(0, size - 1, 4 * size - 3), xp.arange(size), xp.sort(atoms))
     below = prior._evaluate(cdf, (atoms[1:] + atoms[:-1]) / 2)
     return Discrete._unchecked(atoms, xp.maximum(xp.diff(below, prepend=0.0, append=1.0), 1e-16))
@@ -129,7 +130,7 @@ def _on_grid(prior: Distribution, atoms: Array) -> Discrete:
 
 def _spread_of(data: Data, conjugate: str, used: tuple[int, ...], noise: Array) -> Tree:
     """The covariates' mean and inverse covariance, in which imprecise units count for less."""
-    xp, (some, covariates) = namespace(), sample(data, data._rows(), used)
+    some, covariates = sample(data, data._rows(), used)
     units = Units.of(data._model(), CONJUGATES[conjugate], some)
     weights = units.counts / (1 + (units.errors / noise) ** 2)
     centre, sd, z = standardised(covariates, weights)
@@ -139,7 +140,6 @@ def _spread_of(data: Data, conjugate: str, used: tuple[int, ...], noise: Array) 
 
 def _squared_scores(adaptive: Any, width: int) -> Array:
     """Of the covariates' slopes in the adaptive prior's location; 0 without a trend."""
-    xp = namespace()
     if not isinstance(adaptive, Conditional):
         return xp.zeros(width)
     trend = adaptive.rule.template.trend  # type: ignore[attr-defined]
@@ -149,7 +149,7 @@ def _squared_scores(adaptive: Any, width: int) -> Array:
 
 def _of_vectors(prior: Any, data: MultivariateNormalData | None, *numbers: Array) -> Any:
     """Half on any atoms, and the rest on a normal with the prior's moments, and on the tail."""
-    xp, (prior, (units, log_likelihood)) = namespace(), fetch((_trimmed(prior), numbers))
+    prior, (units, log_likelihood) = fetch((_trimmed(prior), numbers))
     # Without the data, the sd of a normal with the marginal's entropy bounds the noise.
     bound = xp.exp(-log_likelihood / (units * prior._dimension)) / (2 * np.pi * np.e) ** 0.5
     units, noise = xp.minimum(units, _UNCHECKED_UNITS), xp.full(prior._dimension, bound)

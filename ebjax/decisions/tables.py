@@ -4,11 +4,10 @@ import math
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
+from .._numerics.backend import where, xp
 from .._numerics.pytree import Array, Tree
 from .._numerics.special import exp, root
-from .._numerics.staging import namespace
 from ..data.base import Data, ScaledData
 from ..data.peak import likelihood_peak
 from ..dist import Distribution
@@ -50,16 +49,16 @@ def _distance(component: Any, t: Array) -> Array:
 
 def _nullness(component: Any, t: Array, reach: Array) -> Array:
     """1 within `reach` of `t`, and fading to 0."""
-    distance = _distance(component, t) / jnp.where(reach > 0, reach, 1.0)
-    return jnp.where(reach > 0, jnp.clip((_FADED - distance) / (_FADED - 1), 0.0, 1.0), 0.0)
+    distance = _distance(component, t) / where(reach > 0, reach, 1.0)
+    return where(reach > 0, xp.clip((_FADED - distance) / (_FADED - 1), 0.0, 1.0), 0.0)
 
 
 def _reach(model: Data, t: Array, width: Array) -> Array:
     """A `width` on the model's scale, as a distance in θ from `t`."""
     if not isinstance(model, ScaledData):
         return width
-    ends = model._to_scale(t) + width * jnp.array([-1.0, 1.0])
-    return jnp.abs(model._from_scale(ends) - t).mean()
+    low, high = (model._from_scale(model._to_scale(t) + side * width) for side in (-1, 1))
+    return (xp.abs(low - t) + xp.abs(high - t)) / 2
 
 
 def _cluster(law: Law, t: Array, reach: Array) -> tuple[Array, Array]:
@@ -68,17 +67,17 @@ def _cluster(law: Law, t: Array, reach: Array) -> tuple[Array, Array]:
     They do if it is most of `law`, with an sd over half of `reach` and a distance under 1.5 times.
     """
 
-    unit = jnp.where(reach > 0, reach, 1.0)
+    unit = where(reach > 0, reach, 1.0)
 
     def near(component: Any) -> Tree:
         share, offset = _nullness(component, t, 2 * reach), (component._moments()[0] - t) / unit
-        square = jnp.minimum(_distance(component, t) / unit, 4.0) ** 2
-        return share, share * jnp.clip(offset, -4.0, 4.0), share * square
+        square = xp.minimum(_distance(component, t) / unit, 4.0) ** 2
+        return share, share * xp.clip(offset, -4.0, 4.0), share * square
 
     mass, *sums = Blend._unchecked(components_of(law))._average(near)
-    offset, square = (total / jnp.maximum(mass, 0.5) for total in sums)
-    width = jnp.minimum(4 * root(jnp.maximum(square - offset**2, 0.0)) - 2, 6 - 4 * root(square))
-    return mass, jnp.clip(4 * mass - 2, 0.0, 1.0) * jnp.clip(width, 0.0, 1.0)
+    offset, square = (total / xp.maximum(mass, 0.5) for total in sums)
+    width = xp.minimum(4 * root(xp.maximum(square - offset**2, 0.0)) - 2, 6 - 4 * root(square))
+    return mass, xp.clip(4 * mass - 2, 0.0, 1.0) * xp.clip(width, 0.0, 1.0)
 
 
 def _chances(unit: Unit, laws: list[Law], thresholds: list[Array], reaches: list[Array]) -> Tree:
@@ -88,10 +87,10 @@ def _chances(unit: Unit, laws: list[Law], thresholds: list[Array], reaches: list
     """
 
     def one(posterior: Any, own: Any = None, typical: Any = None) -> Tree:
-        null = jnp.zeros(())
+        null = xp.zeros(())
         for t, reach in zip(thresholds, reaches, strict=False):
-            moved = jnp.minimum(_nullness(typical, t, reach), _nullness(own, t, _MOVED * reach))
-            null = jnp.maximum(null, jnp.maximum(_nullness(own, t, reach), moved))
+            moved = xp.minimum(_nullness(typical, t, reach), _nullness(own, t, _MOVED * reach))
+            null = xp.maximum(null, xp.maximum(_nullness(own, t, reach), moved))
         sides = [(*posterior._tails(t), posterior._mass_at(t)) for t in thresholds]
         return null, jax.tree.map(lambda side: (1 - null) * side, sides)
 
@@ -122,19 +121,19 @@ def _with_margin(
         peak, error = likelihood_peak(model, model._domain, *row)
         typical = error
     laws = [p._law_for(model, row, informative) for p in (prior, prior._without_se_trend())]
-    reaches = [jnp.where(informative, _reach(model, t, asked.margin * error), 0.0) for t in at]
+    reaches = [where(informative, _reach(model, t, asked.margin * error), 0.0) for t in at]
     null, sides = _chances(unit, laws, at, reaches)
     # Data cannot split a cluster into narrower and wider components. So it is also taken as one
     # null, whose errors have the model's shape and (1 + margin²) times its variance.
     raised, variance, pooled = null, 1 + asked.margin**2, prior._law_for(model, row, False)
     for t in at:
         mass, likeness = _cluster(pooled, t, _reach(model, t, asked.margin * typical))
-        nearer = model._from_scale(peak + (model._to_scale(t) - peak) / jnp.sqrt(variance))
+        nearer = model._from_scale(peak + (model._to_scale(t) - peak) / xp.sqrt(variance))
         height = model._log_kernel(nearer, *row) + model._log_peak(*row)
-        ratio = jnp.where(informative & (height > -jnp.inf), height - unit.log_marginal, -jnp.inf)
-        chance = jnp.minimum(mass * exp(jnp.minimum(ratio, 100.0)) / jnp.sqrt(variance), 1.0)
-        raised = jnp.maximum(raised, null + likeness * (chance - null))
-    rest = (1 - raised) / jnp.where(null < 1, 1 - null, 1.0)
+        ratio = where(informative & (height > -xp.inf), height - unit.log_marginal, -xp.inf)
+        chance = xp.minimum(mass * exp(xp.minimum(ratio, 100.0)) / xp.sqrt(variance), 1.0)
+        raised = xp.maximum(raised, null + likeness * (chance - null))
+    rest = (1 - raised) / where(null < 1, 1 - null, 1.0)
     return raised, jax.tree.map(lambda side: rest * side, sides)
 
 
@@ -144,8 +143,8 @@ def _row(
     def chances(*given: Array | None) -> Tree:
         thresholds = [t for t in given if t is not None]
         null, sides = _with_margin(unit, prior, model, row, informative, thresholds, asked)
-        low, high, at = map(jnp.stack, zip(*sides, strict=True))
-        return null, low, high + at, at
+        low, high, at = zip(*sides, strict=True)
+        return null, low, list(map(xp.add, high, at)), at
 
     columns, rates = {}, {}
     if level is not None:
@@ -153,16 +152,16 @@ def _row(
         columns = dict(zip(("mean", "sd", "lower", "upper"), values, strict=True))
     if asked.null is not None:
         null, low, high, at = chances(asked.null)
-        rates = {"lfsr": null + jnp.minimum(low[0], high[0]), "lfdr": null + at[0]}
+        rates = {"lfsr": null + xp.minimum(low[0], high[0]), "lfdr": null + at[0]}
     if asked.above is not None or asked.below is not None:
         null, low, high, at = chances(asked.above, asked.below)
         error = low[0] * (asked.above is not None) + high[-1] * (asked.below is not None)
         if asked.above is not None and asked.below is not None:
-            unequal = jnp.where(asked.spiked, at[0], jnp.minimum(low[0], high[0]))
-            outside = jnp.where(asked.above == asked.below, unequal, error - (1 - null))
-            error = jnp.where(asked.above < asked.below, error, outside)
+            unequal = where(asked.spiked, at[0], xp.minimum(low[0], high[0]))
+            outside = where(asked.above == asked.below, unequal, error - (1 - null))
+            error = where(asked.above < asked.below, error, outside)
         rates["error_rate"] = null + error
-    return columns | {name: jnp.clip(rate, 0.0, 1.0) for name, rate in rates.items()}
+    return columns | {name: xp.clip(rate, 0.0, 1.0) for name, rate in rates.items()}
 
 
 _ROW = FromUnit(_row)
@@ -178,7 +177,7 @@ def _columns(
     least = summarise(
         own, data, None, asked._replace(margin=None), summary=_ROW, width=0, fitted=True
     )
-    return table | {name: namespace().maximum(table[name], rate) for name, rate in least.items()}
+    return table | {name: xp.maximum(table[name], rate) for name, rate in least.items()}
 
 
 def tabulated(*inputs: Any, lfdr: bool) -> dict[str, Array]:

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from .._numerics.arrays import Check, as_array
+from .._numerics.backend import where, xp
+from .._numerics.broadcasting import dot, joined, total
 from .._numerics.pytree import Array, Record, Tree
 from .._numerics.special import log
 from .base import Distribution, finite
@@ -30,16 +31,16 @@ class Trend(Record):
 
     def moved(self, features: Array, centres: Array, sds: Array) -> tuple[Array, Array]:
         """Beyond the fitted range the trend stops, and what it might have added becomes doubt."""
-        unknown = jnp.isnan(features)
-        offsets = jnp.where(unknown, self.centre, features) - self.centre
-        inside, span = jnp.clip(offsets, self.below, self.above), self.above - self.below
-        skipped = self.loc * jnp.clip(offsets - inside, -span, span)
+        unknown = xp.isnan(features)
+        offsets = where(unknown, self.centre, features) - self.centre
+        inside, span = xp.clip(offsets, self.below, self.above), self.above - self.below
+        skipped = self.loc * xp.clip(offsets - inside, -span, span)
         # An unknown feature is averaged over, as if it were normal.
         shift, growth = unknown * self.spread * self.loc, unknown * self.spread * self.scale
-        doubt = inside @ self.covariance @ inside + skipped @ skipped + shift @ shift
-        scale = jnp.exp(inside @ self.scale + growth @ growth)
-        centres = self.origin + inside @ self.loc + scale * (centres - self.origin)
-        return centres, jnp.sqrt((scale * sds) ** 2 + doubt)
+        doubt = total(inside * dot(inside, self.covariance) + skipped * skipped + shift * shift)
+        scale = xp.exp(total(inside * self.scale + growth * growth))
+        centres = self.origin + dot(self.loc, inside) + scale * (centres - self.origin)
+        return centres, xp.sqrt((scale * sds) ** 2 + doubt)
 
 
 class Trended(Distribution):
@@ -81,25 +82,25 @@ class Trended(Distribution):
             yield Check(~(self.se >= 0), "se", "is negative or missing")
 
     def _ranks(self) -> list[tuple[str, int]]:
-        shared = [("trend", jnp.ndim(leaf)) for leaf in jax.tree.leaves(self.trend)]
+        shared = [("trend", xp.ndim(leaf)) for leaf in jax.tree.leaves(self.trend)]
         own = [("covariates", 1)] * (self.covariates is not None)
         return self.base._ranks() + shared + own + [("se", 0)] * (self.se is not None)
 
     def _law(self) -> Law:
-        return self._law_at(jnp.nan if self.se is None else self.se)
+        return self._law_at(xp.nan if self.se is None else self.se)
 
     def _law_for(self, model: Any, row: Tree, informative: Array) -> Law:
         if self.se is not None or not hasattr(model, "_locate"):
             return self._law()
-        return self._law_at(jnp.where(informative, model._locate(*row)[1], jnp.nan))
+        return self._law_at(where(informative, model._locate(*row)[1], xp.nan))
 
     def _law_at(self, se: Array) -> Law:
-        covariates = jnp.zeros(0) if self.covariates is None else self.covariates
-        known = log(jnp.clip(jnp.where(jnp.isnan(se), 1.0, se), 1e-300, 1e300))
-        features = jnp.append(jnp.where(jnp.isnan(se), jnp.nan, known), covariates)
+        covariates = [] if self.covariates is None else [self.covariates]
+        known = log(xp.clip(where(xp.isnan(se), 1.0, se), 1e-300, 1e300))
+        features = joined([where(xp.isnan(se), xp.nan, known), *covariates])
         parts, weights = self.base.components, self.base.weights
         components = self.conjugate.at(*self.trend.moved(features, parts.loc, parts.scale))
-        return Blend._unchecked((Group(weights / weights.sum(), components),))
+        return Blend._unchecked((Group(weights / weights.sum(axis=0), components),))
 
     def _shown(self) -> dict[str, Any]:
         return {"components": self.conjugate.name, "loc": self.trend.loc, "scale": self.trend.scale}

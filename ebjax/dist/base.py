@@ -1,6 +1,8 @@
 """What every public distribution offers."""
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -10,11 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._numerics.arrays import Check, as_array, as_count, raise_first
+from .._numerics.backend import is_traced, where, xp
+from .._numerics.broadcasting import any_in_unit, over_units, unit_first
+from .._numerics.host import portable
 from .._numerics.labels import shared_labels
 from .._numerics.precision import in_float64
 from .._numerics.pytree import Array, Record, Tree
 from .._numerics.special import root
-from .._numerics.staging import is_traced, namespace
 from .._numerics.units import Rows, map_units
 from .law import Law
 
@@ -88,7 +92,9 @@ class Distribution(Record):
         raise NotImplementedError
 
     def _is_invalid(self) -> Array:
-        return jnp.asarray([False, *(jnp.any(check.failed) for check in self._checks())]).any()
+        """In a kernel."""
+        failed = (any_in_unit(check.failed) for check in unit_first(self)._checks())
+        return functools.reduce(operator.or_, failed, xp.asarray(False))
 
     def _with_core(self, change: Callable[[Any], Any]) -> "Distribution":
         """With `change` applied to the distribution that all units share, up to shift and scale."""
@@ -151,17 +157,19 @@ LawSummary = Callable[[Law, Tree, Tree], Tree]
 class _Kernel:
     summary: LawSummary
 
+    portable = property(lambda self: getattr(self.summary, "portable", False))
+
     def __call__(self, shared: Tree, block: Rows) -> Array:
-        def one(own: list[Array], argument: Array) -> Array:
+        def one(shared: Tree, own: list[Array], argument: Array) -> Array:
             distribution = shared[0]._joined(own)
             value = self.summary(distribution._law(), argument, shared[1])
-            return jnp.where(distribution._is_invalid(), jnp.nan, value)
+            return where(distribution._is_invalid(), xp.nan, value)
 
-        return jax.vmap(one)(*block.columns)
+        return over_units(one, shared, *block.columns)
 
 
 def _evaluate(distribution: Distribution, argument: Array, key: Array, *, summary: Any) -> Array:
-    xp, units = namespace(), distribution._units()
+    units = distribution._units()
     argument = xp.zeros(()) if argument is None else argument
     shape = argument.shape if units is None else (units,)
     common, own = distribution._split()
@@ -171,30 +179,36 @@ def _evaluate(distribution: Distribution, argument: Array, key: Array, *, summar
     return values.reshape(shape + values.shape[1:])
 
 
+@portable
 def moments(law: Law, _: None, __: None) -> tuple[Array, Array]:
     """The mean and the standard deviation."""
     mean, variance = law._moments()
-    return mean, root(jnp.where(variance < 0, 0.0, variance))
+    return mean, root(where(variance < 0, 0.0, variance))
 
 
+@portable
 def _mean(law: Law, _: None, __: None) -> Array:
     return law._moments()[0]
 
 
+@portable
 def _sd(law: Law, _: None, __: None) -> Array:
     return moments(law, None, None)[1]
 
 
+@portable
 def cdf(law: Law, t: Array, _: None) -> Array:
-    return jnp.where(jnp.isnan(t), jnp.nan, law._tails(t)[0])
+    return where(xp.isnan(t), xp.nan, law._tails(t)[0])
 
 
+@portable
 def sf(law: Law, t: Array, _: None) -> Array:
-    return jnp.where(jnp.isnan(t), jnp.nan, law._tails(t)[1])
+    return where(xp.isnan(t), xp.nan, law._tails(t)[1])
 
 
+@portable
 def quantile(law: Law, q: Array, _: None) -> Array:
-    return jnp.where((q >= 0) & (q <= 1), law._quantile(q), jnp.nan)
+    return where((q >= 0) & (q <= 1), law._quantile(q), xp.nan)
 
 
 @dataclass(frozen=True)
@@ -227,7 +241,7 @@ def checked_argument(name: str, values: Any, *, probability: bool = False) -> Ar
 def checked_key(key: Any) -> Array:
     if not isinstance(key, jax.Array):
         raise ValueError(f"key must come from jax.random.key, not be {key!r}")
-    return key if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(key)
+    return key if xp.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(key)
 
 
 def finite(name: str, values: Array) -> Check:

@@ -4,14 +4,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from .._numerics.arrays import Check
+from .._numerics.backend import where, xp
 from .._numerics.incomplete import beta_tails, relative_log_odds
 from .._numerics.log_gamma import log_beta_kernel, log_beta_peak
 from .._numerics.pytree import Array
 from .._numerics.special import exp
-from .._numerics.staging import namespace
 from .gamma import Collapsible, log_unit_gamma_draws, magnitude, shape_of, spread_of
 from .law import Component
 
@@ -34,8 +33,8 @@ class Beta(Collapsible):
 
     def _law(self) -> "BetaByMean":
         collapsed, point = self._collapsed(), 0.0 if self.point is None else self.point
-        a, b = jnp.where(collapsed, point, self.a), jnp.where(collapsed, 1 - point, self.b)
-        total = jnp.where(collapsed, 1.0, a + b)
+        a, b = where(collapsed, point, self.a), where(collapsed, 1 - point, self.b)
+        total = where(collapsed, 1.0, a + b)
         return BetaByMean._unchecked(a / total, b / total, spread_of(self.a + self.b))
 
 
@@ -50,7 +49,6 @@ class BetaByMean(Component):
     spread: Array
 
     def _published(self) -> Beta:
-        xp = namespace()
         collapsed = self._at_end() | (self.spread**2 == 0)
         total = xp.where(collapsed, 1.0, self.spread) ** -2
         a, b = (xp.where(collapsed, xp.inf, total * part) for part in (self.mean, self.complement))
@@ -67,20 +65,20 @@ class BetaByMean(Component):
 
     def _support(self) -> tuple[Array, Array]:
         collapsed = self._at_end() | (self.spread == 0)
-        return jnp.where(collapsed, self.mean, 0.0), jnp.where(collapsed, self.mean, 1.0)
+        return where(collapsed, self.mean, 0.0), where(collapsed, self.mean, 1.0)
 
     def _logit_scale(self) -> tuple[Array, Array, Array]:
         """sqrt(1/a + 1/b), the mean and its complement; a point at an end counts as one at 1/2."""
-        mean, complement = (jnp.where(self._at_end(), 0.5, a) for a in (self.mean, self.complement))
-        spread = jnp.where(self._at_end(), 0.0, magnitude(self.spread))
-        return spread / jnp.sqrt(mean * complement), mean, complement
+        mean, complement = (where(self._at_end(), 0.5, a) for a in (self.mean, self.complement))
+        spread = where(self._at_end(), 0.0, magnitude(self.spread))
+        return spread / xp.sqrt(mean * complement), mean, complement
 
     def _at_log_odds(self, w: Array) -> Array:
         """θ whose log odds exceed those of the mean by w: the mean itself at 0."""
-        up, down = exp(jnp.where(w < 0, w, 0.0)), exp(jnp.where(w < 0, 0.0, -w))
+        up, down = exp(where(w < 0, w, 0.0)), exp(where(w < 0, 0.0, -w))
         total = self.mean + self.complement
         theta = self.mean * up * (total / (self.mean * up + self.complement * down))
-        return jnp.where(theta > 1, 1.0, theta)
+        return where(theta > 1, 1.0, theta)
 
     def _from_chart(self, u: Array) -> tuple[Array, Array]:
         scale = self._logit_scale()
@@ -89,12 +87,12 @@ class BetaByMean(Component):
     def _to_chart(self, theta: Array) -> Array:
         width, mean, complement = self._logit_scale()
         smooth = (width > 0) & (theta > 0) & (theta < 1)
-        w = relative_log_odds(mean, complement, jnp.where(smooth, theta, 0.5))
-        end = jnp.where(width > 0, jnp.where(theta > 0, jnp.inf, -jnp.inf), 0.0)
-        return jnp.where(smooth, w / jnp.where(smooth, width, 1.0), end)
+        w = relative_log_odds(mean, complement, where(smooth, theta, 0.5))
+        end = where(width > 0, where(theta > 0, xp.inf, -xp.inf), 0.0)
+        return where(smooth, w / where(smooth, width, 1.0), end)
 
     def _sample(self, key: Array, n: int) -> Array:
         width, mean, complement = self._logit_scale()
-        spreads = width * jnp.sqrt(jnp.stack([complement, mean]))
+        spreads = width * xp.sqrt(xp.stack([complement, mean]))
         of_a, of_b = jax.vmap(log_unit_gamma_draws, (0, 0, None))(jax.random.split(key), spreads, n)
         return self._at_log_odds(of_a - of_b)

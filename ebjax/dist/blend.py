@@ -9,32 +9,59 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._numerics.backend import constant, is_eager, where, xp
+from .._numerics.broadcasting import joined, over_components, total
 from .._numerics.pytree import Array, Tree
 from .law import Component, Law
 
 
 class Group(NamedTuple):
-    """One component with a scalar weight, or K of one kind: each field of shape () or (K,)."""
+    """K components of one kind with their weights. A field of theirs has shape () or (K,)."""
 
     weights: Array
     components: Component
 
+    @property
+    def size(self) -> int:
+        return self.weights.shape[0]
+
     def each(self, function: Callable[..., Tree], *own: Array) -> Tree:
         """`function(component, *own)` for each component."""
-        if not self.weights.ndim:
-            return function(self.components, *own)
         # Shared fields stay scalar, so that what depends on them alone is computed once.
-        axes = jax.tree.map(lambda field: 0 if jnp.ndim(field) else None, self.components)
-        in_axes = axes, *[0] * len(own)
-        return jax.vmap(function, in_axes, axis_size=len(self.weights))(self.components, *own)
+        axes = jax.tree.map(lambda field: 0 if np.ndim(field) else None, self.components)
+        options = {"in_axes": (axes, *[0] * len(own)), "axis_size": self.size}
+        return over_components(function, self.components, *own, **options)
+
+    def terms(self, values: Array) -> Array:
+        """Weights times values. A component without weight may have an infinite value."""
+        extra = max(np.ndim(values) - np.ndim(self.weights), 0) * (not is_eager())
+        weights = xp.reshape(self.weights, np.shape(self.weights) + (1,) * extra)
+        if is_eager() and weights.all():
+            return weights * values
+        return weights * where((weights == 0) & ~xp.isfinite(values), 0.0, values)
+
+    def sum(self, values: Array) -> Array:
+        return total(values)
+
+    def max(self, values: Array) -> Array:
+        return values.max(axis=0)
 
     def total(self, values: Array) -> Array:
-        """The weighted sum. A component without weight may have an infinite value."""
-        weights = self.weights.reshape(
-            self.weights.shape + (1,) * (values.ndim - self.weights.ndim)
-        )
-        terms = weights * jnp.where((weights == 0) & ~jnp.isfinite(values), 0.0, values)
-        return jnp.tensordot(jnp.ones(len(weights)), terms, 1) if self.weights.ndim else terms
+        return self.sum(self.terms(values))
+
+
+class Single(Group):
+    """One component, with a number for its weight."""
+
+    size = 1
+
+    def each(self, function: Callable[..., Tree], *own: Array) -> Tree:
+        return function(self.components, *own)
+
+    def sum(self, values: Array) -> Array:
+        return values
+
+    max = sum
 
 
 class Blend(Law):
@@ -49,38 +76,38 @@ class Blend(Law):
     def _joined(self, function: Callable[[Any], Tree]) -> tuple[Array, Tree]:
         """The weights and `function` of all components, along one axis."""
         parts = [(group.weights, group.each(function)) for group in self.groups]
-        parts = [p if p[0].ndim else jax.tree.map(lambda a: jnp.asarray(a)[None], p) for p in parts]
-        return jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *parts)
+        sizes = [group.size for group in self.groups]
+        return jax.tree.map(lambda *arrays: joined(arrays, sizes), *parts)
 
     def _moments(self) -> tuple[Array, Array]:
         parts: list[Any] = [(group, *group.each(lambda c: c._moments())) for group in self.groups]
         # Measured from one component's mean, equal means give exactly no variance between them.
         # One that is far from the whole's would cancel its digits.
-        first, rough = jnp.ravel(parts[0][1])[0], sum(group.total(mean) for group, mean, _ in parts)
-        origin = jax.lax.stop_gradient(jnp.where(abs(first - rough) <= abs(rough), first, rough))
-        origin = jnp.where(jnp.isfinite(origin), origin, 0.0)
+        first, rough = joined([parts[0][1]])[0], sum(group.total(mean) for group, mean, _ in parts)
+        origin = constant(where(abs(first - rough) <= abs(rough), first, rough))
+        origin = where(xp.isfinite(origin), origin, 0.0)
         shift = sum(group.total(mean - origin) for group, mean, _ in parts)
         variance = sum(
             group.total(own + (mean - origin - shift) ** 2) for group, mean, own in parts
         )
-        return origin + shift, jnp.where(jnp.isinf(shift), jnp.inf, variance)
+        return origin + shift, where(xp.isinf(shift), xp.inf, variance)
 
     def _tails(self, t: Array) -> tuple[Array, Array]:
         below, above = self._average(lambda component: component._tails(t))
-        return jnp.where(below > 1, 1.0, below), jnp.where(above > 1, 1.0, above)
+        return where(below > 1, 1.0, below), where(above > 1, 1.0, above)
 
     def _support(self) -> tuple[Array, Array]:
         weights, (low, high) = self._joined(lambda component: component._support())
         held = weights > 0
-        return jnp.where(held, low, jnp.inf).min(), jnp.where(held, high, -jnp.inf).max()
+        return where(held, low, xp.inf).min(axis=0), where(held, high, -xp.inf).max(axis=0)
 
     def _atoms(self) -> tuple[Array, Array]:
-        weights, (locations, masses) = self._joined(lambda component: component._atoms())
-        return locations.ravel(), (weights[:, None] * masses).ravel()
+        weights, (locations, masses) = self._joined(lambda component: component._atom())
+        return locations, weights * masses
 
     def _mass_at(self, t: Array) -> Array:
         mass = self._average(lambda component: component._mass_at(t))
-        return jnp.where(mass > 1, 1.0, mass)
+        return where(mass > 1, 1.0, mass)
 
     def _expect(self, function: Callable[[Array], Array]) -> Array:
         return self._average(lambda component: component._expect(function))
@@ -93,7 +120,7 @@ class Blend(Law):
         for group in self.groups:
 
             def draw(key: Array, index: Array, group: Group = group) -> Array:
-                one, stacked = group.components, group.weights.ndim
+                one, stacked = group.components, not isinstance(group, Single)
                 one = jax.tree.map(lambda a: a[index] if stacked and jnp.ndim(a) else a, one)
                 return one._sample(key, 1)[0]
 
@@ -104,14 +131,14 @@ class Blend(Law):
 
 
 def groups_of(law: Any) -> tuple[Group, ...]:
-    return law.groups if hasattr(law, "groups") else (Group(np.ones(()), law),)
+    return law.groups if hasattr(law, "groups") else (Single(np.ones(()), law),)
 
 
 def blend(weights: Any, laws: Any) -> Blend:
     """The mixture of `laws`, which may be mixtures themselves."""
     return Blend._unchecked(
         tuple(
-            Group(weight * group.weights, group.components)
+            group._replace(weights=weight * group.weights)
             for weight, law in zip(weights, laws, strict=True)
             for group in groups_of(law)
         )

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._numerics.arrays import Check, as_table, raise_first
+from .._numerics.backend import is_eager, xp
 from .._numerics.precision import in_float64
 from .._numerics.pytree import Array, Record
-from .._numerics.staging import fetch, is_eager, namespace
+from .._numerics.staging import fetch
 from .base import Distribution
 
 
@@ -136,7 +137,7 @@ class Conditional(Distribution):
 
     def _given(self, covariates: Array) -> Distribution:
         if not isinstance(self.rule, Filling):
-            covariates = namespace().where(covariates == covariates, covariates, self.centre)
+            covariates = xp.where(covariates == covariates, covariates, self.centre)
         return self.rule(covariates)
 
     def _with_core(self, change: Callable[[Any], Any]) -> Distribution:

@@ -7,8 +7,8 @@ positive θ it is the coefficient of variation. Any centre and sd give a distrib
 import math
 from typing import Any, ClassVar
 
+from .._numerics.backend import xp
 from .._numerics.pytree import Array, Record
-from .._numerics.staging import namespace
 from .beta import BetaByMean
 from .gamma import GammaByMean
 from .inverse_chi2 import InverseChi2BySpread
@@ -57,10 +57,10 @@ class _Gamma(Conjugate):
     name, domain = "gamma", (0.0, math.inf)
 
     def link(self, mean: Array) -> Array:
-        return namespace().log(mean)
+        return xp.log(mean)
 
     def mean(self, centre: Array) -> Array:
-        return namespace().exp(namespace().clip(centre, -600.0, 600.0))
+        return xp.exp(xp.clip(centre, -600.0, 600.0))
 
     def slope(self, mean: Array) -> Array:
         return mean
@@ -69,7 +69,7 @@ class _Gamma(Conjugate):
         return self.slope(mean) ** -0.5
 
     def inside(self, mean: Array, error: Array) -> Array:
-        return namespace().maximum(mean, error * error / 2)
+        return xp.maximum(mean, error * error / 2)
 
     def at(self, centre: Array, sd: Array) -> Any:
         return GammaByMean._unchecked(self.mean(centre), sd)
@@ -79,21 +79,21 @@ class _Beta(_Gamma):
     name, domain, curvature = "beta", (0.0, 1.0), -1.0
 
     def link(self, mean: Array) -> Array:
-        return namespace().log(mean / (1 - mean))
+        return xp.log(mean / (1 - mean))
 
     def mean(self, centre: Array) -> Array:
         """It never rounds to 1."""
-        return 1 / (1 + _Gamma().mean(-namespace().minimum(centre, 36.0)))
+        return 1 / (1 + _Gamma().mean(-xp.minimum(centre, 36.0)))
 
     def slope(self, mean: Array) -> Array:
         return mean * (1 - mean)
 
     def inside(self, mean: Array, error: Array) -> Array:
         least = 0.5 / (1 + error**-2)
-        return namespace().clip(mean, least, 1 - least)
+        return xp.clip(mean, least, 1 - least)
 
     def at(self, centre: Array, sd: Array) -> Any:
-        xp, mean, complement = namespace(), self.mean(centre), self.mean(-centre)
+        mean, complement = self.mean(centre), self.mean(-centre)
         # The variance is a share of mean · complement, which a beta can only approach.
         share = sd * xp.sqrt(mean * complement)
         spread = share / xp.sqrt(xp.maximum(1 - share * share, 0.1))
@@ -106,7 +106,7 @@ class _InverseChi2(_Gamma):
 
     def at(self, centre: Array, sd: Array) -> Any:
         """df = 4 + 2 / sd², so every posterior has a variance. Rounding must not reach 4."""
-        spread = sd / namespace().sqrt(1 + 2.001 * sd * sd)
+        spread = sd / xp.sqrt(1 + 2.001 * sd * sd)
         return InverseChi2BySpread._unchecked(self.mean(centre) * (1 - spread * spread), spread)
 
 

@@ -5,9 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .._numerics.arrays import Check, as_array
+from .._numerics.backend import constant, where, xp
+from .._numerics.broadcasting import dot, take, total, vector
 from .._numerics.pytree import Array, Record
+from .._numerics.staging import repeat
 from .._numerics.trapezoid import Hasty
 from .._numerics.triangular import symmetrised
 from .base import Distribution, finite, weight_checks
@@ -41,8 +45,8 @@ class Discrete(Distribution, Law):
         yield from weight_checks(self.weights)
 
     def _law(self) -> "Discrete":
-        order = jnp.argsort(self.atoms)
-        return Discrete._unchecked(self.atoms[order], self.weights[order])
+        order = xp.argsort(self.atoms, axis=0, stable=True)
+        return Discrete._unchecked(take(self.atoms, order), take(self.weights, order))
 
     @property
     def groups(self) -> tuple[Group, ...]:
@@ -51,56 +55,56 @@ class Discrete(Distribution, Law):
     # The methods below take weights of any total, which spares a posterior one pass to normalise.
 
     def _total(self) -> Array:
-        return _sum(self.weights)
+        return total(self.weights)
 
     def _mass_in_all(self) -> Array:
         """What a marginal is divided by. As a constant, it leaves EM's gradient in the weights."""
-        return jax.lax.stop_gradient(self._total())
+        return constant(self._total())
 
     def _expect(self, function: Callable[[Array], Array]) -> Array:
         atoms, held = self.atoms, self.weights > 0
         if not isinstance(function, Hasty):  # It may be undefined where there is no mass.
-            atoms = jnp.where(held, atoms, jax.lax.stop_gradient(atoms[jnp.argmax(held)]))
-        return jnp.tensordot(self.weights, jax.vmap(function)(atoms), 1) / self._total()
+            atoms = where(held, atoms, constant(atoms[xp.argmax(held)]))
+        return xp.tensordot(self.weights, jax.vmap(function)(atoms), 1) / self._total()
 
     def _moments(self) -> tuple[Array, Array]:
-        mean = self.weights @ self.atoms / self._total()
-        return mean, _sum(self.weights * (self.atoms - mean) * (self.atoms - mean)) / self._total()
+        mass = self._total()
+        mean = dot(self.atoms, self.weights) / mass
+        return mean, total(self.weights * (self.atoms - mean) * (self.atoms - mean)) / mass
 
-    def _mass(self, where: Array) -> Array:
+    def _mass(self, inside: Array) -> Array:
         """Each tail is summed on its own, since 1 less the other would lose a small one."""
-        total = self.weights @ (1.0 * where) / self._total()
-        return jnp.where(total > 1, 1.0, total)
+        mass = dot(1.0 * inside, self.weights) / self._total()
+        return where(mass > 1, 1.0, mass)
 
     def _tails(self, t: Array) -> tuple[Array, Array]:
         return self._mass(self.atoms <= t), self._mass(self.atoms > t)
 
     def _support(self) -> tuple[Array, Array]:
         held = self.weights > 0
-        return self.atoms.min(where=held, initial=jnp.inf), self.atoms.max(
-            where=held, initial=-jnp.inf
-        )
+        low, high = (where(held, self.atoms, end) for end in (xp.inf, -xp.inf))
+        return low.min(axis=0), high.max(axis=0)
 
     def _mass_at(self, t: Array) -> Array:
         return self._mass(self.atoms == t)
 
     def _quantile(self, q: Array) -> Array:
         """The smallest atom with mass whose cdf is at least `q`. The atoms must be sorted."""
-        index = jnp.arange(self.atoms.shape[0])
+        index = vector(np.arange(len(self.atoms)))
         upper = q > 0.5
 
-        def halve(_: Array, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
+        def halve(bracket: tuple[Array, Array]) -> tuple[Array, Array]:
             low, high = bracket
             middle = (low + high) // 2
             tail = self._mass((index > middle) == upper)
             # Within rounding of a step of the cdf counts as on it.
-            reached = jnp.where(
+            reached = where(
                 upper, tail <= (1 - q) * (1 + 1e-14), (tail >= q * (1 - 1e-14)) & (tail > 0)
             )
-            return jnp.where(reached, low, middle + 1), jnp.where(reached, middle, high)
+            return where(reached, low, middle + 1), where(reached, middle, high)
 
         bracket = index[0], index[-1]
-        return self.atoms[jax.lax.fori_loop(0, (index.size - 1).bit_length(), halve, bracket)[1]]
+        return take(self.atoms, repeat((index.size - 1).bit_length(), halve, bracket)[1])
 
     def _sample(self, key: Array, n: int) -> Array:
         return jax.random.choice(key, self.atoms, (n,), p=self.weights / self._total())
@@ -150,8 +154,3 @@ class PointMass(Distribution):
 
     def _law(self) -> Law:
         return Atom._unchecked(self.loc)
-
-
-def _sum(values: Array) -> Array:
-    """A sum, as a product: XLA's CPU reductions over a short axis are several times slower."""
-    return values @ jnp.ones_like(values)

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 
-import jax.numpy as jnp
-
+from .._numerics.backend import where, xp
 from .._numerics.gaussian import magnitude
 from .._numerics.pytree import Array
 from .._numerics.special import exp, log, log1p
@@ -16,7 +15,7 @@ from .uniform import clamp, step_outside
 class HalfLine(Component):
     """θ = loc + scale · Exp(1). A negative scale points left."""
 
-    _chart_range = (0.0, jnp.inf)
+    _chart_range = (0.0, xp.inf)
     loc: Array
     scale: Array
 
@@ -25,10 +24,10 @@ class HalfLine(Component):
 
     def _tails(self, t: Array) -> tuple[Array, Array]:
         def split(t: Array) -> tuple[Array, Array]:
-            u = (t - self.loc) / jnp.where(self.scale == 0, 1.0, self.scale)
+            u = (t - self.loc) / where(self.scale == 0, 1.0, self.scale)
             outer = exp(-u)
             # The derivative of expm1 cancels far out.
-            return jnp.where(u < 1, -jnp.expm1(-u), 1 - outer), outer
+            return where(u < 1, -xp.expm1(-u), 1 - outer), outer
 
         return self._tails_from(split, t, 750 * magnitude(self.scale))
 
@@ -41,28 +40,28 @@ class HalfLine(Component):
         the right-hand half owns `loc`, so that two halves give the density there once.
         """
         left, under = self.scale < 0, t < self.loc
-        inside = (left == under) & (jnp.abs(t - self.loc) < reach)
-        inner, outer = split(jnp.where(inside, t, self.loc))
-        below, above = jnp.where(left, outer, inner), jnp.where(left, inner, outer)
+        inside = (left == under) & (xp.abs(t - self.loc) < reach)
+        inner, outer = split(where(inside, t, self.loc))
+        below, above = where(left, outer, inner), where(left, inner, outer)
         return step_outside(inside, under, below, above)
 
     def _support(self) -> tuple[Array, Array]:
-        low = jnp.where(self.scale < 0, -jnp.inf, self.loc)
-        return low, jnp.where(self.scale > 0, jnp.inf, self.loc)
+        low = where(self.scale < 0, -xp.inf, self.loc)
+        return low, where(self.scale > 0, xp.inf, self.loc)
 
     def _quantile(self, q: Array) -> Array:
         left = self.scale < 0
-        bounded = q != jnp.where(left, 0.0, 1.0)
-        from_left = log(jnp.where(bounded & left, q, 1.0))
-        from_right = log1p(-jnp.where(bounded & (self.scale >= 0), q, 0.0))
-        end = jnp.where(left, *self._support())
-        return jnp.where(bounded, self.loc - self.scale * (from_left + from_right), end)
+        bounded = q != where(left, 0.0, 1.0)
+        from_left = log(where(bounded & left, q, 1.0))
+        from_right = log1p(-where(bounded & (self.scale >= 0), q, 0.0))
+        end = where(left, *self._support())
+        return where(bounded, self.loc - self.scale * (from_left + from_right), end)
 
     def _from_chart(self, u: Array) -> tuple[Array, Array]:
         return self.loc + self.scale * u, -u
 
     def _to_chart(self, theta: Array) -> Array:
-        return clamp((theta - self.loc) / jnp.where(self.scale == 0, 1.0, self.scale), 0.0, jnp.inf)
+        return clamp((theta - self.loc) / where(self.scale == 0, 1.0, self.scale), 0.0, xp.inf)
 
 
 class Exponential(LocatedAndScaled):

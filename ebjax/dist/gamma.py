@@ -5,16 +5,15 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from .._numerics.arrays import Check
+from .._numerics.backend import is_traced, where, xp
 from .._numerics.gaussian import magnitude
 from .._numerics.incomplete import LARGEST_SHAPE, gamma_tails
 from .._numerics.log_gamma import capped, log_gamma_kernel, log_ratio, stirling_remainder
 from .._numerics.pytree import Array
 from .._numerics.special import LOG_2PI, exp
-from .._numerics.staging import is_traced, namespace
 from .base import Distribution
 from .law import Component
 
@@ -61,7 +60,7 @@ class Gamma(Collapsible):
 
     def _law(self) -> "GammaByMean":
         collapsed, point = self._collapsed(), 0.0 if self.point is None else self.point
-        mean = jnp.where(collapsed, point, self.shape) / jnp.where(collapsed, 1.0, self.rate)
+        mean = where(collapsed, point, self.shape) / where(collapsed, 1.0, self.rate)
         return GammaByMean._unchecked(mean, spread_of(self.shape))
 
 
@@ -72,7 +71,6 @@ class GammaByMean(Component):
     spread: Array
 
     def _published(self) -> Gamma:
-        xp = namespace()
         collapsed = (self.mean == 0) | (self.spread**2 == 0)
         mean, spread = (xp.where(collapsed, 1.0, a) for a in (self.mean, self.spread))
         shape, rate = (xp.where(collapsed, xp.inf, a / spread**2) for a in (1.0, 1 / mean))
@@ -95,7 +93,7 @@ class GammaByMean(Component):
         return log_coordinate(theta, self.mean, self.spread)
 
     def _sample(self, key: Array, n: int) -> Array:
-        return self.mean * jnp.exp(log_unit_gamma_draws(key, self.spread, n))
+        return self.mean * xp.exp(log_unit_gamma_draws(key, self.spread, n))
 
 
 _NOT_POSITIVE = "is not positive and finite"
@@ -107,19 +105,19 @@ def positive(name: str, values: Array) -> Check:
 
 def shape_of(spread: Array) -> Array:
     """1 / spread², held at a size that no tail can tell from a larger one, but infinite at 0."""
-    tiny = jnp.abs(spread) < LARGEST_SHAPE**-0.5
-    held = jnp.where(spread == 0, jnp.inf, LARGEST_SHAPE)
-    return jnp.where(tiny, held, jnp.where(tiny, 1.0, spread) ** -2)
+    tiny = xp.abs(spread) < LARGEST_SHAPE**-0.5
+    held = where(spread == 0, xp.inf, LARGEST_SHAPE)
+    return where(tiny, held, where(tiny, 1.0, spread) ** -2)
 
 
 def spread_of(shape: Array) -> Array:
-    collapsed = shape == jnp.inf
-    return jnp.where(collapsed, 0.0, 1 / jnp.sqrt(jnp.where(collapsed, 1.0, shape)))
+    collapsed = shape == xp.inf
+    return where(collapsed, 0.0, 1 / xp.sqrt(where(collapsed, 1.0, shape)))
 
 
 def positive_support(centre: Array, spread: Array) -> tuple[Array, Array]:
     collapsed = (centre == 0) | (spread == 0)
-    return jnp.where(collapsed, centre, 0.0), jnp.where(collapsed, centre, jnp.inf)
+    return where(collapsed, centre, 0.0), where(collapsed, centre, xp.inf)
 
 
 def unit_gamma(u: Array, spread: Array) -> tuple[Array, Array]:
@@ -131,17 +129,17 @@ def unit_gamma(u: Array, spread: Array) -> tuple[Array, Array]:
 def log_coordinate(theta: Array, centre: Array, spread: Array) -> Array:
     """log(theta / centre) / |spread|."""
     collapsed = (centre == 0) | (spread == 0)
-    smooth = ~collapsed & (theta > 0) & (theta < jnp.inf)
-    top, bottom, spread = (jnp.where(smooth, a, 1.0) for a in (theta, centre, spread))
-    end = jnp.where(collapsed, 0.0, jnp.where(theta > 0, jnp.inf, -jnp.inf))
-    return jnp.where(smooth, log_ratio(top, bottom, top - bottom) / magnitude(spread), end)
+    smooth = ~collapsed & (theta > 0) & (theta < xp.inf)
+    top, bottom, spread = (where(smooth, a, 1.0) for a in (theta, centre, spread))
+    end = where(collapsed, 0.0, where(theta > 0, xp.inf, -xp.inf))
+    return where(smooth, log_ratio(top, bottom, top - bottom) / magnitude(spread), end)
 
 
 def log_unit_gamma_draws(key: Array, spread: Array, n: int) -> Array:
     """Logs of gamma draws of mean 1."""
     # Rejection sampling loses its digits where the cube root is normal to within 1e-10.
-    narrow = jnp.abs(spread) < 1e-5
-    shape, small = jnp.where(narrow, 1.0, spread) ** -2, jnp.where(narrow, magnitude(spread), 0.0)
+    narrow = xp.abs(spread) < 1e-5
+    shape, small = where(narrow, 1.0, spread) ** -2, where(narrow, magnitude(spread), 0.0)
     cube_root = small * (jax.random.normal(key, (n,)) - small / 3) / 3
-    exact = jax.random.loggamma(key, shape, (n,)) - jnp.log(shape)
-    return jnp.where(narrow, 3 * jnp.log1p(cube_root), exact)
+    exact = jax.random.loggamma(key, shape, (n,)) - xp.log(shape)
+    return where(narrow, 3 * xp.log1p(cube_root), exact)

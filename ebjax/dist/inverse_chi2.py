@@ -3,14 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-import jax.numpy as jnp
-
 from .._numerics.arrays import Check
+from .._numerics.backend import where, xp
 from .._numerics.incomplete import gamma_tails
 from .._numerics.log_gamma import capped
 from .._numerics.pytree import Array
 from .._numerics.special import exp
-from .._numerics.staging import namespace
 from .base import Distribution
 from .gamma import (
     log_coordinate,
@@ -52,7 +50,7 @@ class InverseChi2BySpread(Component):
     spread: Array
 
     def _published(self) -> ScaledInvChi2:
-        xp, collapsed = namespace(), self.spread**2 == 0
+        collapsed = self.spread**2 == 0
         df = xp.where(collapsed, xp.inf, 2 / xp.where(collapsed, 1.0, self.spread) ** 2)
         return ScaledInvChi2._unchecked(df, self.scale)
 
@@ -60,15 +58,15 @@ class InverseChi2BySpread(Component):
         dispersion = self.spread**2
         # The rounding of a square root must not make a moment finite at df = 2 or 4.
         has_mean, has_variance = dispersion < 1 - 1e-15, 2 * dispersion < 1 - 1e-15
-        mean = self.scale / jnp.where(has_mean, 1 - dispersion, 1.0)
-        variance = mean**2 * dispersion / jnp.where(has_variance, 1 - 2 * dispersion, 1.0)
-        return jnp.where(has_mean, mean, jnp.inf), jnp.where(has_variance, variance, jnp.inf)
+        mean = self.scale / where(has_mean, 1 - dispersion, 1.0)
+        variance = mean**2 * dispersion / where(has_variance, 1 - 2 * dispersion, 1.0)
+        return where(has_mean, mean, xp.inf), where(has_variance, variance, xp.inf)
 
     def _tails(self, t: Array) -> tuple[Array, Array]:
         # θ > t when a gamma variable of mean t is below the scale.
         above, below = gamma_tails(shape_of(self.spread), t, self.scale)
         on_point = (self.spread == 0) & (t == self.scale)
-        return jnp.where(on_point, 1.0, below), jnp.where(on_point, 0.0, above)
+        return where(on_point, 1.0, below), where(on_point, 0.0, above)
 
     def _support(self) -> tuple[Array, Array]:
         return positive_support(self.scale, self.spread)
@@ -80,4 +78,4 @@ class InverseChi2BySpread(Component):
         return log_coordinate(theta, self.scale, self.spread)
 
     def _sample(self, key: Array, n: int) -> Array:
-        return self.scale * jnp.exp(-log_unit_gamma_draws(key, self.spread, n))
+        return self.scale * xp.exp(-log_unit_gamma_draws(key, self.spread, n))

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
-import jax.numpy as jnp
 
+from .._numerics.backend import where, xp
+from .._numerics.broadcasting import joined
 from .._numerics.pytree import Array, Record
 from .._numerics.quadrature import expectation
 from .._numerics.trapezoid import Hasty, hasty_expectation
@@ -32,12 +33,17 @@ class Law(Record):
 
     def _atoms(self) -> tuple[Array, Array]:
         """Locations and masses, of shape (K,), that include every point with mass."""
+        location, mass = self._atom()
+        return joined([location]), joined([mass])
+
+    def _atom(self) -> tuple[Array, Array]:
+        """The location and mass of the only atom that a component can have."""
         low, high = self._support()
-        return jnp.where(low == high, low, 0.0)[None], jnp.where(low == high, 1.0, 0.0)[None]
+        return where(low == high, low, 0.0), where(low == high, 1.0, 0.0)
 
     def _mass_at(self, t: Array) -> Array:
-        locations, masses = self._atoms()
-        return jnp.minimum(jnp.where(locations == t, masses, 0.0) @ jnp.ones_like(masses), 1.0)
+        location, mass = self._atom()
+        return where(location == t, mass, 0.0)
 
     def _quantile(self, q: Array) -> Array:
         return invert_cdf(self, q)
@@ -57,7 +63,7 @@ class Component(Law):
     component collapses, the map becomes constant and the density of u keeps a proper limit.
     """
 
-    _chart_range: ClassVar[tuple[float, float]] = (-jnp.inf, jnp.inf)
+    _chart_range: ClassVar[tuple[float, float]] = (-xp.inf, xp.inf)
 
     _is_normal: ClassVar[bool] = False
 
@@ -85,10 +91,10 @@ class Atom(Component):
     loc: Array
 
     def _moments(self) -> tuple[Array, Array]:
-        return self.loc, jnp.zeros(())
+        return self.loc, xp.zeros(())
 
     def _tails(self, t: Array) -> tuple[Array, Array]:
-        return jnp.where(self.loc <= t, 1.0, 0.0), jnp.where(self.loc > t, 1.0, 0.0)
+        return where(self.loc <= t, 1.0, 0.0), where(self.loc > t, 1.0, 0.0)
 
     def _support(self) -> tuple[Array, Array]:
         return self.loc, self.loc

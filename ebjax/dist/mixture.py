@@ -64,7 +64,7 @@ class Mixture(Distribution):
         return [("weights", 1), *inner]
 
     def _law(self) -> Law:
-        weights = self.weights / self.weights.sum()
+        weights = self.weights / self.weights.sum(axis=0)
         if isinstance(self.components, tuple):
             return blend(weights, [component._law() for component in self.components])
         groups = groups_of(self.components._law())

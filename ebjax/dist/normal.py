@@ -3,13 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-
 from .._numerics.arrays import Check
+from .._numerics.backend import where, xp
 from .._numerics.gaussian import UNDERFLOW, magnitude, normal_tails
 from .._numerics.pytree import Array
-from .._numerics.special import LOG_2PI
+from .._numerics.special import LOG_2PI, normal_quantile
 from .base import Distribution, finite
 from .law import Component
 
@@ -40,22 +38,22 @@ class Normal(LocatedAndScaled, Component):
 
     def _tails(self, t: Array) -> tuple[Array, Array]:
         offset, sd = t - self.loc, magnitude(self.scale)
-        near = jnp.abs(offset) < UNDERFLOW * sd
-        z = jnp.where(near, offset, 0.0) * (1 / jnp.where(sd == 0, 1.0, sd))
-        return normal_tails(jnp.where(near, z, jnp.where(offset < 0, -UNDERFLOW, UNDERFLOW)))
+        near = xp.abs(offset) < UNDERFLOW * sd
+        z = where(near, offset, 0.0) * (1 / where(sd == 0, 1.0, sd))
+        return normal_tails(where(near, z, where(offset < 0, -UNDERFLOW, UNDERFLOW)))
 
     def _support(self) -> tuple[Array, Array]:
         point = self.scale == 0
-        return jnp.where(point, self.loc, -jnp.inf), jnp.where(point, self.loc, jnp.inf)
+        return where(point, self.loc, -xp.inf), where(point, self.loc, xp.inf)
 
     def _quantile(self, q: Array) -> Array:
         inside = (q > 0) & (q < 1)
-        z = jax.scipy.special.ndtri(jnp.where(inside, q, 0.5))
-        end = jnp.where(q > 0, *self._support()[::-1])
-        return jnp.where(inside, self.loc + magnitude(self.scale) * z, end)
+        z = normal_quantile(where(inside, q, 0.5))
+        end = where(q > 0, *self._support()[::-1])
+        return where(inside, self.loc + magnitude(self.scale) * z, end)
 
     def _from_chart(self, u: Array) -> tuple[Array, Array]:
         return self.loc + self.scale * u, -0.5 * (u * u + LOG_2PI)
 
     def _to_chart(self, theta: Array) -> Array:
-        return (theta - self.loc) / jnp.where(self.scale == 0, 1.0, self.scale)
+        return (theta - self.loc) / where(self.scale == 0, 1.0, self.scale)

@@ -5,15 +5,15 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from .._numerics.arrays import Check
+from .._numerics.backend import constant, where, xp
+from .._numerics.broadcasting import joined, vector
 from .._numerics.pytree import Array, Record, Tree
 from .._numerics.special import root
-from .._numerics.staging import namespace
 from .base import Distribution, finite
-from .blend import Blend, Group, blend, groups_of
+from .blend import Blend, Group, Single, blend, groups_of
 from .conditional import Conditional
 from .conjugate import Conjugate
 from .discrete import Discrete
@@ -31,30 +31,32 @@ def with_doubt(sd: Array, noise: Array, units: Array, placed: Array) -> Array:
 
     Their mean has variance (sd² + noise²) / n, and a variance under noise² / √n does not show.
     """
-    xp = namespace()
     variance = sd * sd + placed * (noise * noise + sd * sd) / xp.maximum(units - 0.8, 0.2)
     return xp.sqrt(xp.maximum(variance, 0.5 * noise * noise / xp.sqrt(xp.maximum(units, 1.0))))
 
 
 def spread_nodes(
-    sd: Array, noise: Array, units: Array, size: int, top: Array = np.inf
+    sd: Array, noise: Array, units: Array, index: Array, top: Array = np.inf
 ) -> tuple[Array, Array]:
     """The sds that `units` leave plausible, and the length that each one stands for.
 
     They cover four standard errors, √(2 / n), of the log of sd² + noise², and stop at `top`.
+    `index` counts them from 0.
     """
-    xp = namespace()
     error = xp.sqrt(2 / xp.maximum(units, 2.0))
-    total = (1 + (sd / noise) ** 2) * xp.exp(error * xp.asarray([-4.0, 4.5]))
-    ends = xp.minimum(noise * root(xp.maximum(total - 1, 0.0)), top * xp.asarray([0.5, 1.0]))
-    low, high = xp.arcsinh(ends / noise)
-    places = low + (high - low) * (xp.arange(size) + 0.5) / size
+
+    def end(errors: float, limit: Array) -> Array:
+        variance = (1 + (sd / noise) ** 2) * xp.exp(error * errors)
+        return xp.arcsinh(xp.minimum(noise * root(xp.maximum(variance - 1, 0.0)), limit) / noise)
+
+    low, high = end(-4.0, top / 2), end(4.5, top)
+    places = low + (high - low) * (index + 0.5) / len(index)
     return noise * xp.sinh(places), xp.cosh(places)
 
 
 def tail_centres(conjugate: Conjugate, centre: Array, sds: Array) -> Array:
     """An inverse χ² has a heavy right tail and almost no left one, so wide ones move left."""
-    return centre - (conjugate.curvature > 0) * namespace().minimum(sds, 100.0)
+    return centre - (conjugate.curvature > 0) * xp.minimum(sds, 100.0)
 
 
 class Evidence(Record):
@@ -96,7 +98,7 @@ class Predictive(Distribution):
             part._given(covariates) if isinstance(part, Conditional) else part
             for part in (self.prior, self.adaptive)
         )
-        xp, known, missing = namespace(), self.evidence, covariates != covariates
+        known, missing = self.evidence, covariates != covariates
         offsets = xp.where(known.precision.any(axis=0) & ~missing, covariates - known.centre, 0.0)
         leverage = 1 + (offsets @ known.precision * offsets).sum(axis=-1) + missing @ known.unknown
         return self._replace(prior=prior, adaptive=adaptive, leverage=leverage)
@@ -115,7 +117,7 @@ class Predictive(Distribution):
         yield finite("leverage", self.leverage)
 
     def _ranks(self) -> list[tuple[str, int]]:
-        shared = [("evidence", jnp.ndim(leaf)) for leaf in jax.tree.leaves(self.evidence)]
+        shared = [("evidence", xp.ndim(leaf)) for leaf in jax.tree.leaves(self.evidence)]
         inner = [rank for part in self._parts() for rank in part._ranks()]
         return [*inner, ("share", 0), *shared, ("leverage", 0)]
 
@@ -131,14 +133,14 @@ class Predictive(Distribution):
 
     def _widened(self, law: Any, conjugate: Conjugate) -> Law:
         known, groups = self.evidence, components_of(law)
-        finite_groups = tuple(Group(g.weights, _with_moments(g.components)) for g in groups)
+        finite_groups = tuple(g._replace(components=_with_moments(g.components)) for g in groups)
         mean, variance = Blend._unchecked(finite_groups)._moments()
         # Without a noise, the prior's own spread stands in.
-        guess = jnp.hypot(root(variance), 0.1 * mean + 1e-100) / conjugate.slope(mean)
-        noise = jnp.where(known.noise > 0, known.noise, guess / conjugate.stretch(mean))
+        guess = xp.hypot(root(variance), 0.1 * mean + 1e-100) / conjugate.slope(mean)
+        noise = where(known.noise > 0, known.noise, guess / conjugate.stretch(mean))
 
         def on_link(mean: Array, variance: Array) -> tuple[Array, Array, Array]:
-            mean = conjugate.inside(mean, noise / jnp.sqrt(known.units))
+            mean = conjugate.inside(mean, noise / xp.sqrt(known.units))
             sd = root(variance) / conjugate.slope(mean)
             return conjugate.link(mean), sd, noise * conjugate.stretch(mean)
 
@@ -150,26 +152,28 @@ class Predictive(Distribution):
                 sds, masses = self._spreads(sd, error, units * share)
             else:
                 # A few units' NPMLE has atoms about two errors apart, each for its whole stretch.
-                stretch = error / 3**0.5 * jnp.minimum(100 / known.units, 1.0) ** 0.25
-                sd = jnp.maximum(sd, known.located * stretch)
-                sds = with_doubt(sd[None], error, units * share / self.leverage, known.located)
-                masses = jnp.ones(1)
-            share = share * jnp.maximum(known.located, known.scaled)
-            return weight * (1 - share), weight * share * masses, jnp.full(len(sds), centre), sds
+                stretch = error / 3**0.5 * xp.minimum(100 / known.units, 1.0) ** 0.25
+                sd = xp.maximum(sd, known.located * stretch)
+                sds = with_doubt(sd, error, units * share / self.leverage, known.located)
+                masses = 1.0
+            share = share * xp.maximum(known.located, known.scaled)
+            return weight * (1 - share), weight * share * masses, centre, sds
 
-        kept, new = [], []
+        kept, new, sizes = [], [], []
         for group, original in zip(finite_groups, groups, strict=True):
-            rest, *parts = group.each(partial(widen, alone=not group.weights.ndim), group.weights)
-            kept.append(Group(rest, original.components))
-            new.append([part.ravel() for part in parts])
+            alone = isinstance(group, Single)
+            rest, *parts = group.each(partial(widen, alone=alone), group.weights)
+            kept.append(original._replace(weights=rest))
+            new.append(parts)
+            sizes.append(_SPREADS if alone else group.size)
         (centre, sd, error), tail = (
             on_link(mean, variance),
-            TAIL_UNITS / jnp.maximum(known.units, 1.0),
+            TAIL_UNITS / xp.maximum(known.units, 1.0),
         )
-        doubt = jnp.sqrt(1 + known.located * self.leverage / known.units)
-        sds = TAIL_SDS * jnp.hypot(sd, error) * doubt
-        new.append([tail * TAIL_SHARES, tail_centres(conjugate, centre, sds), sds])
-        weights, centres, sds = map(jnp.concatenate, zip(*new, strict=True))
+        doubt = xp.sqrt(1 + known.located * self.leverage / known.units)
+        sds = vector(TAIL_SDS) * xp.hypot(sd, error) * doubt
+        new.append([tail * vector(TAIL_SHARES), tail_centres(conjugate, centre, sds), sds])
+        weights, centres, sds = (joined(a, [*sizes, len(sds)]) for a in zip(*new, strict=True))
         whole = Blend._unchecked((*kept, Group(weights, conjugate.at(centres, sds))))
         return blend([1 / (1 + tail)], [whole])
 
@@ -178,21 +182,23 @@ class Predictive(Distribution):
 
         The rest keeps its shape. The whole then has the variance that all its units leave.
         """
-        few, reliability = _FEW_UNITS * self.leverage, (sd / jnp.hypot(sd, error)) ** 2
-        share = few / jnp.maximum(units * reliability**2, few)
-        return jnp.where((sd == 0) & (self.evidence.spiked > 0), _SPIKE_SHARE, share)
+        few, reliability = _FEW_UNITS * self.leverage, (sd / xp.hypot(sd, error)) ** 2
+        share = few / xp.maximum(units * reliability**2, few)
+        return where((sd == 0) & (self.evidence.spiked > 0), _SPIKE_SHARE, share)
 
     def _spreads(self, sd: Array, error: Array, units: Array) -> tuple[Array, Array]:
         """A new θ's sds and their probabilities, by normal theory with flat priors."""
         known = self.evidence
-        free = jnp.maximum(units - known.located - known.slopes, 0.5)
-        total = (sd**2 + error**2) * jnp.maximum(units / free, 1.0)
-        sds, lengths = spread_nodes(root(jnp.maximum(total - error**2, 0.0)), error, free, _SPREADS)
+        free = xp.maximum(units - known.located - known.slopes, 0.5)
+        total = (sd**2 + error**2) * xp.maximum(units / free, 1.0)
+        index = vector(np.arange(_SPREADS))
+        sds, lengths = spread_nodes(root(xp.maximum(total - error**2, 0.0)), error, free, index)
         ratio = total / (sds**2 + error**2)
-        masses = jax.nn.softmax(jnp.log(lengths) + free * (jnp.log(ratio) - ratio) / 2)
-        sds = jnp.where(known.scaled > 0, sds, sd)
-        doubt = known.located * self.leverage * (sds**2 + error**2) / jnp.maximum(units, 1.0)
-        return root(sds**2 + doubt), masses
+        logs = xp.log(lengths) + free * (xp.log(ratio) - ratio) / 2
+        masses = xp.exp(logs - constant(logs).max(axis=0))
+        sds = where(known.scaled > 0, sds, sd)
+        doubt = known.located * self.leverage * (sds**2 + error**2) / xp.maximum(units, 1.0)
+        return root(sds**2 + doubt), masses / masses.sum(axis=0)
 
     def _shown(self) -> dict[str, Any]:
         return {"prior": self.prior, "adaptive": self.adaptive, "share": self.share}
@@ -202,11 +208,11 @@ def components_of(law: Any) -> tuple[Group, ...]:
     """`groups_of`, with each atom of a discrete law as a component."""
     if not isinstance(law, Discrete):
         return groups_of(law)
-    return (Group(law.weights / law.weights.sum(), Atom._unchecked(law.atoms)),)
+    return (Group(law.weights / law.weights.sum(axis=0), Atom._unchecked(law.atoms)),)
 
 
 def _with_moments(components: Any) -> Any:
     """An inverse χ² with few degrees of freedom has none, and counts as one with 5."""
     if not isinstance(components, InverseChi2BySpread):
         return components
-    return components._replace(spread=jnp.minimum(jnp.abs(components.spread), 0.4**0.5))
+    return components._replace(spread=xp.minimum(xp.abs(components.spread), 0.4**0.5))

@@ -3,13 +3,12 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import jax.numpy as jnp
-
 from .._numerics.arrays import Check, as_array
+from .._numerics.backend import where, xp
 from .._numerics.labels import shared_labels
 from .._numerics.pytree import Array, Record
 from .base import Distribution, finite
-from .blend import Blend, Group
+from .blend import Blend
 from .discrete import Discrete
 from .exponential import HalfLine
 from .gamma import GammaByMean, positive
@@ -68,10 +67,10 @@ _FIELDS: dict[type, tuple[tuple[str, ...], tuple[str, ...]]] = {
 
 def _moved(law: Any, loc: Array | None, scale: Array) -> Any:
     if isinstance(law, Blend):
-        groups = (Group(g.weights, _moved(g.components, loc, scale)) for g in law.groups)
+        groups = (g._replace(components=_moved(g.components, loc, scale)) for g in law.groups)
         return Blend._unchecked(tuple(groups))
     places, lengths = _FIELDS.get(type(law), ((), ()))
-    origin = jnp.zeros(()) if loc is None else loc
+    origin = xp.zeros(()) if loc is None else loc
     if not (places or (lengths and loc is None)):
         return _Moved._unchecked(law, origin, scale)
     changes = {name: scale * getattr(law, name) for name in lengths}
@@ -87,12 +86,12 @@ class _Moved(Component):
 
     def _out(self, u: Array) -> Array:
         """An infinite end stays infinite, with derivative 0."""
-        bounded = jnp.isfinite(u)
-        return jnp.where(bounded, self.loc + self.scale * jnp.where(bounded, u, 0.0), u)
+        bounded = xp.isfinite(u)
+        return where(bounded, self.loc + self.scale * where(bounded, u, 0.0), u)
 
     def _back(self, theta: Array) -> Array:
-        bounded = jnp.isfinite(theta)
-        return jnp.where(bounded, (jnp.where(bounded, theta, 0.0) - self.loc) / self.scale, theta)
+        bounded = xp.isfinite(theta)
+        return where(bounded, (where(bounded, theta, 0.0) - self.loc) / self.scale, theta)
 
     def _moments(self) -> tuple[Array, Array]:
         mean, variance = self.inner._moments()

@@ -7,9 +7,8 @@ lose a narrow window or a short scale to rounding, and be singular where the pri
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
-
+from .._numerics.backend import where, xp
+from .._numerics.derivatives import with_gradient
 from .._numerics.gaussian import (
     FLAT_RATIO,
     ROOT_2PI,
@@ -46,9 +45,7 @@ class TruncatedNormal(Component):
 
     def _mode(self) -> Array:
         """On the same side of each tie as the point of `Window` that is nearest to 0."""
-        return jnp.where(
-            self.x <= self.low, self.low, jnp.where(self.x > self.high, self.high, self.x)
-        )
+        return where(self.x <= self.low, self.low, where(self.x > self.high, self.high, self.x))
 
     def _log_evidence(self) -> Array:
         """The log of the normal density's average between the ends, which may be reversed."""
@@ -61,11 +58,11 @@ class TruncatedNormal(Component):
     def _tails(self, t: Array) -> tuple[Array, Array]:
         inside = (self.low <= t) & (t < self.high)
         # Outside, any cut will do that leaves some mass on one side.
-        cut = jnp.where(inside, t, self.low)
+        cut = where(inside, t, self.low)
         start, middle, end = (self._in_se(point - self.x) for point in (self.low, cut, self.high))
-        after = jnp.where(inside, self._in_se(self.high - cut), 1.0)
+        after = where(inside, self._in_se(self.high - cut), 1.0)
         shares = split_window(
-            start, middle, jnp.where(inside, end, middle + 1), self._in_se(cut - self.low), after
+            start, middle, where(inside, end, middle + 1), self._in_se(cut - self.low), after
         )
         return step_outside(inside, t < self.low, *shares)
 
@@ -81,11 +78,9 @@ class TruncatedNormal(Component):
     @property
     def _chart_range(self) -> tuple[Array, Array]:  # type: ignore[override]
         mode, length, point = self._mode(), self._chart_step()[1], self.low == self.high
-        width = jnp.where(point, 1.0, self.high - self.low)
-        before = jnp.where(
-            point, jnp.where(self.x > self.high, 1.0, 0.0), (mode - self.low) / width
-        )
-        after = jnp.where(point, 1 - before, (self.high - mode) / width)
+        width = where(point, 1.0, self.high - self.low)
+        before = where(point, where(self.x > self.high, 1.0, 0.0), (mode - self.low) / width)
+        after = where(point, 1 - before, (self.high - mode) / width)
         return -before * length, after * length
 
     def _from_chart(self, u: Array) -> tuple[Array, Array]:
@@ -96,7 +91,7 @@ class TruncatedNormal(Component):
 
     def _to_chart(self, theta: Array) -> Array:
         step = self._chart_step()[0]
-        return clamp((theta - self._mode()) / jnp.where(step == 0, 1.0, step), *self._chart_range)
+        return clamp((theta - self._mode()) / where(step == 0, 1.0, step), *self._chart_range)
 
 
 class _Shape(NamedTuple):
@@ -125,40 +120,36 @@ def _shape(spread: Array, ahead: Array) -> _Shape:
     """For an observation `ahead` of the edge."""
     # A fused multiply-add could give `rate` different signs in different uses.
     rate, interior = 1 - ahead * spread, ahead * spread > 1
-    slope = jnp.where(interior, -rate, rate)
+    slope = where(interior, -rate, rate)
     flat = ~interior & (slope > FLAT_RATIO * spread)
-    z = jnp.where(flat, FLAT_RATIO, slope / jnp.where(flat, 1.0, spread))
+    z = where(flat, FLAT_RATIO, slope / where(flat, 1.0, spread))
     # The recurrence of the Mills ratios, each divided by `spread`.
     weighted_mean = 2 / (slope + spread * third_ratio(z))
     mean = 1 / (slope + spread * (spread * weighted_mean))
     mass = 1 / (slope + spread * (spread * mean))
     height = bell(z)
     kept = ROOT_2PI - height * (spread * mass)
-    pull = jnp.where(interior, 1.0, 0.0) / jnp.where(interior, spread, 1.0)
+    pull = where(interior, 1.0, 0.0) / where(interior, spread, 1.0)
     return _Shape(spread, rate, interior, mass, mean, weighted_mean, pull, z, kept, height / kept)
 
 
-@jax.custom_jvp
-def _log_half_line_mass(spread: Array, ahead: Array) -> Array:
-    """The log of the integral of exp(−e − (ahead − spread·e)²/2) over e > 0."""
+def _log_half_line_slopes(spread: Array, ahead: Array) -> tuple[Array, Array]:
     shape = _shape(spread, ahead)
-    fall = jnp.where(shape.interior, shape.pull * (ahead - 0.5 * shape.pull), 0.5 * ahead * ahead)
-    return log(jnp.where(shape.interior, shape.kept * shape.pull, shape.mass)) - fall
-
-
-@_log_half_line_mass.defjvp
-def _log_half_line_mass_jvp(
-    primals: tuple[Array, Array], tangents: tuple[Array, Array]
-) -> tuple[Array, Array]:
-    (spread, ahead), shape = primals, _shape(*primals)
     # The slope in `spread` is (E[e] − 1) / spread, which at the edge has a form without cancelling.
-    by_spread = jnp.where(
+    by_spread = where(
         shape.interior,
         shape.pull * (shape.pull * (shape.depth + shape.push) - 1),
         shape.mean * (ahead - spread * shape.weighted_mean),
     )
-    by_ahead = jnp.where(shape.interior, shape.push - shape.pull, spread * shape.mean - ahead)
-    return _log_half_line_mass(*primals), by_spread * tangents[0] + by_ahead * tangents[1]
+    return by_spread, where(shape.interior, shape.push - shape.pull, spread * shape.mean - ahead)
+
+
+@with_gradient(_log_half_line_slopes)
+def _log_half_line_mass(spread: Array, ahead: Array) -> Array:
+    """The log of the integral of exp(−e − (ahead − spread·e)²/2) over e > 0."""
+    shape = _shape(spread, ahead)
+    fall = where(shape.interior, shape.pull * (ahead - 0.5 * shape.pull), 0.5 * ahead * ahead)
+    return log(where(shape.interior, shape.kept * shape.pull, shape.mass)) - fall
 
 
 class TruncatedHalfLine(Component):
@@ -170,16 +161,16 @@ class TruncatedHalfLine(Component):
     se: Array
 
     def _along(self, difference: Array) -> Array:
-        return jnp.where(self.scale < 0, -difference, difference) * (1 / self.se)
+        return where(self.scale < 0, -difference, difference) * (1 / self.se)
 
     def _standardised(self) -> tuple[Array, Array]:
         return self._along(self.scale), self._along(self.x - self.loc)
 
     def _mode(self, shape: _Shape) -> Array:
-        return jnp.where(shape.interior, self.x - self._signed_se() * shape.pull, self.loc)
+        return where(shape.interior, self.x - self._signed_se() * shape.pull, self.loc)
 
     def _signed_se(self) -> Array:
-        return jnp.where(self.scale < 0, -self.se, self.se)
+        return where(self.scale < 0, -self.se, self.se)
 
     def _log_evidence(self) -> Array:
         """The log of the integral that normalises the product."""
@@ -187,9 +178,9 @@ class TruncatedHalfLine(Component):
 
     def _moments(self) -> tuple[Array, Array]:
         shape = _shape(*self._standardised())
-        edge, depth = self.scale * shape.mean, jnp.where(shape.push > 0, shape.depth, 0.0)
-        offset = jnp.where(shape.interior, self._signed_se() * shape.push, edge)
-        variance = jnp.where(
+        edge, depth = self.scale * shape.mean, where(shape.push > 0, shape.depth, 0.0)
+        offset = where(shape.interior, self._signed_se() * shape.push, edge)
+        variance = where(
             shape.interior,
             self.se * self.se * (1 - shape.push * (shape.push + depth)),
             edge * (self.scale * (shape.weighted_mean - shape.mean)),
@@ -198,20 +189,20 @@ class TruncatedHalfLine(Component):
 
     def _tails(self, t: Array) -> tuple[Array, Array]:
         shape = _shape(*self._standardised())
-        start = shape.rate / jnp.where(self.scale == 0, 1.0, shape.spread)
+        start = shape.rate / where(self.scale == 0, 1.0, shape.spread)
 
         def split(t: Array) -> tuple[Array, Array]:
             before = self._along(t - self.loc)
             # Ending on a division, this is computed once, and so has one sign at a tie.
             from_mode = (t - self._mode(shape)) / self._signed_se()
-            cut = from_mode + jnp.where(shape.interior, 0.0, start)
+            cut = from_mode + where(shape.interior, 0.0, start)
             # Nothing is left this far past both the cut and the mode.
-            end = jnp.where(cut < 0, 0.0, cut) + UNDERFLOW
-            after = jnp.where(cut < 0, -cut, 0.0) + UNDERFLOW
+            end = where(cut < 0, 0.0, cut) + UNDERFLOW
+            after = where(cut < 0, -cut, 0.0) + UNDERFLOW
             return split_window(start, cut, end, before, after)
 
-        reach = self.se * (jnp.where(shape.interior, 2 * shape.depth, 0.0) + UNDERFLOW)
-        return self._prior()._tails_from(split, t, jnp.where(self.scale == 0, 0.0, reach))
+        reach = self.se * (where(shape.interior, 2 * shape.depth, 0.0) + UNDERFLOW)
+        return self._prior()._tails_from(split, t, where(self.scale == 0, 0.0, reach))
 
     def _prior(self) -> HalfLine:
         return HalfLine._unchecked(self.loc, self.scale)
@@ -221,23 +212,21 @@ class TruncatedHalfLine(Component):
 
     def _chart_step(self, shape: _Shape) -> Array:
         """The change in θ for each unit of u."""
-        return jnp.where(shape.interior, self._signed_se(), self.scale * shape.mean)
+        return where(shape.interior, self._signed_se(), self.scale * shape.mean)
 
     @property
     def _chart_range(self) -> tuple[Array, Array]:  # type: ignore[override]
         shape = _shape(*self._standardised())
-        return jnp.where(shape.interior, -shape.depth, 0.0), jnp.inf
+        return where(shape.interior, -shape.depth, 0.0), xp.inf
 
     def _from_chart(self, u: Array) -> tuple[Array, Array]:
         shape = _shape(*self._standardised())
         e = shape.mean * u
-        fall = jnp.where(
-            shape.interior, 0.5 * u * u, e * shape.rate + 0.5 * (shape.spread * e) ** 2
-        )
-        mass = jnp.where(shape.interior, shape.kept, shape.mass / shape.mean)
+        fall = where(shape.interior, 0.5 * u * u, e * shape.rate + 0.5 * (shape.spread * e) ** 2)
+        mass = where(shape.interior, shape.kept, shape.mass / shape.mean)
         return self._mode(shape) + self._chart_step(shape) * u, -fall - log(mass)
 
     def _to_chart(self, theta: Array) -> Array:
         shape = _shape(*self._standardised())
-        step = jnp.where(self.scale == 0, 1.0, self._chart_step(shape))
+        step = where(self.scale == 0, 1.0, self._chart_step(shape))
         return clamp((theta - self._mode(shape)) / step, *self._chart_range)

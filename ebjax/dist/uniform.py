@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-import jax.numpy as jnp
-
 from .._numerics.arrays import Check
+from .._numerics.backend import where, xp
 from .._numerics.pytree import Array
 from .base import Distribution, finite
 from .law import Component
@@ -36,34 +35,34 @@ class Uniform(Distribution, Component):
 
     def _tails(self, t: Array) -> tuple[Array, Array]:
         low, high = self._support()
-        inside, width = (low <= t) & (t < high), jnp.where(low == high, 1.0, high - low)
-        cut = jnp.where(inside, t, low)
+        inside, width = (low <= t) & (t < high), where(low == high, 1.0, high - low)
+        cut = where(inside, t, low)
         return step_outside(inside, t < low, (cut - low) / width, (high - cut) / width)
 
     def _support(self) -> tuple[Array, Array]:
         ordered = self.low <= self.high
-        return jnp.where(ordered, self.low, self.high), jnp.where(ordered, self.high, self.low)
+        return where(ordered, self.low, self.high), where(ordered, self.high, self.low)
 
     def _quantile(self, q: Array) -> Array:
         low, high = self._support()
-        return jnp.where(q > 0.5, high - (1 - q) * (high - low), low + q * (high - low))
+        return where(q > 0.5, high - (1 - q) * (high - low), low + q * (high - low))
 
     def _from_chart(self, u: Array) -> tuple[Array, Array]:
-        return self.low + (self.high - self.low) * u, jnp.zeros_like(u)
+        return self.low + (self.high - self.low) * u, xp.zeros_like(u)
 
     def _to_chart(self, theta: Array) -> Array:
-        width = jnp.where(self.low == self.high, 1.0, self.high - self.low)
+        width = where(self.low == self.high, 1.0, self.high - self.low)
         return clamp((theta - self.low) / width, 0.0, 1.0)
 
 
 def clamp(x: Array, low: Array, high: Array) -> Array:
     """`clip`, with the whole derivative of x at a tie."""
-    return jnp.where(x < low, low, jnp.where(x > high, high, x))
+    return where(x < low, low, where(x > high, high, x))
 
 
 def step_outside(inside: Array, under: Array, below: Array, above: Array) -> tuple[Array, Array]:
     """The tails `below` and `above` inside a support, and those of a step `under` or over it."""
     return (
-        jnp.where(inside, below, jnp.where(under, 0.0, 1.0)),
-        jnp.where(inside, above, jnp.where(under, 1.0, 0.0)),
+        where(inside, below, where(under, 0.0, 1.0)),
+        where(inside, above, where(under, 1.0, 0.0)),
     )

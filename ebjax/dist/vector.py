@@ -21,6 +21,8 @@ class VectorDistribution(Distribution):
     `mean`, `sd`, `cdf`, `sf` and `quantile` describe each coordinate, on the last axis.
     """
 
+    _portable = False
+
     def sample(self, key: Array, n: int = 1) -> Array:
         """`n` draws from a JAX random `key`, of shape (n, d)."""
         key, n = checked_key(key), as_count("n", n, 0)

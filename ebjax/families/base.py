@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._numerics.backend import is_traced
 from .._numerics.implicit import solve_implicitly
 from .._numerics.pytree import Array, Record, Tree
-from .._numerics.staging import fetch, is_traced
+from .._numerics.staging import fetch
 from .._numerics.units import Rows
 from ..data import Data
 from ..dist import Distribution

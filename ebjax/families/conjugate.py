@@ -4,8 +4,8 @@ import math
 from typing import Any, ClassVar
 
 from .. import dist
+from .._numerics.backend import xp
 from .._numerics.pytree import Array
-from .._numerics.staging import namespace
 from ..dist.beta import BetaByMean
 from ..dist.gamma import GammaByMean
 from ..dist.inverse_chi2 import InverseChi2BySpread
@@ -29,18 +29,18 @@ class _Relative(Parametric):
 
     def _inside(self, centre: Array, guide: Pilot) -> Array:
         """Estimates from a normal model can lie outside the support."""
-        xp, (low, high) = namespace(), self._support()
+        low, high = self._support()
         margin = xp.where(guide.bounded, 0.0, xp.minimum(guide.noise / 100, 0.01))
         return xp.clip(centre, low + margin, high - margin)
 
     def _pooled(self, guide: Pilot) -> tuple[Array, Array]:
         given = getattr(self, self._centre)
         centre = self._inside(guide.centre(), guide) if given is None else given
-        return centre, namespace().where(self._size(centre) > 0, self._size(centre), 1.0)
+        return centre, xp.where(self._size(centre) > 0, self._size(centre), 1.0)
 
     def _scaled_links(self, guide: Pilot) -> dict[str, Link]:
         centre, size = self._pooled(guide)
-        unit = namespace().minimum(guide.noise / size, 1.0)
+        unit = xp.minimum(guide.noise / size, 1.0)
         spread = self._links[self._spread](unit=unit)
         return {self._centre: self._links[self._centre](centre), self._spread: spread}
 
@@ -128,7 +128,6 @@ class ScaledInvChi2(_Relative):
 
     def _centres(self, guide: Pilot, spreads: Array) -> Array:
         """With few degrees of freedom, the scale is near the harmonic mean."""
-        xp = namespace()
         harmonic = 1 / (guide.shares @ (1 / xp.where(guide.estimates > 0, guide.estimates, xp.inf)))
         return xp.concatenate(
             [super()._centres(guide, spreads), xp.full((len(spreads), 1), harmonic)], axis=1

@@ -2,28 +2,28 @@
 
 import operator
 
-import jax
-import jax.numpy as jnp
-
 from .._numerics import progress
+from .._numerics.backend import xp
+from .._numerics.broadcasting import over_units
+from .._numerics.host import portable
 from .._numerics.pytree import Array, Tree
-from .._numerics.staging import namespace
 from .._numerics.units import Rows, fold_units
 from ..data.base import FAR_LOG_KERNEL, Data, ScaledData
 from ..data.peak import lies_beyond
 from ..solvers.status import Status
 
 
+@portable
 def _add_missed(shared: Tree, count: Array, block: Rows) -> tuple[Array, None]:
     model, grid, reach = shared
     columns, weights = model._screened(block)
 
-    def missed(*row: Array) -> Array:
+    def missed(grid: Array, *row: Array) -> Array:
         if isinstance(model, ScaledData):
-            return model._log_kernels(grid, *row).max() < FAR_LOG_KERNEL
-        return lies_beyond(model, grid, jnp.ones(len(grid), bool), reach, *row)
+            return model._log_kernels(grid, *row).max(axis=0) < FAR_LOG_KERNEL
+        return lies_beyond(model, grid, xp.ones(len(grid), bool), reach, *row)
 
-    return count + (jax.vmap(missed)(*columns) & (weights > 0)).sum(), None
+    return count + (over_units(missed, grid, *columns) & (weights > 0)).sum(), None
 
 
 def misses(model: Data, rows: Rows, grid: Array, reach: Array = 0.0) -> Array:
@@ -31,7 +31,6 @@ def misses(model: Data, rows: Rows, grid: Array, reach: Array = 0.0) -> Array:
 
     A custom model's unit must also be further than `reach`.
     """
-    xp = namespace()
     progress.begin("checking the grid", rows.size)
     shared, width = (model, grid, xp.asarray(reach, float)), max(len(grid), 32)
     options: Tree = {"merge": operator.add, "width": width, "keep": False, "in_cache": True}
@@ -39,6 +38,5 @@ def misses(model: Data, rows: Rows, grid: Array, reach: Array = 0.0) -> Array:
 
 
 def grid_status(coarse: Array, missed: Array, otherwise: Array) -> Array:
-    xp = namespace()
     status = xp.where(missed, Status.GRID_MISSES_DATA, otherwise)
     return xp.where(coarse, Status.GRID_TOO_COARSE, status)

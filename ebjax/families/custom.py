@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._numerics.arrays import as_array
+from .._numerics.backend import running, xp
 from .._numerics.closure import Closure
 from .._numerics.pytree import Array, Record, Tree
-from .._numerics.staging import fetch, namespace
+from .._numerics.staging import fetch, shapes_of
 from .._numerics.units import Rows
 from ..data.base import Data
 from ..dist import Conditional, Distribution
@@ -113,7 +114,9 @@ class _CustomRule(Rule):
 
     def __call__(self, covariates: Array) -> Distribution:
         if covariates is not None and covariates.ndim > 1:
-            return fetch(jax.vmap(self)(covariates))
+            with running(eagerly=False):
+                priors = jax.vmap(self)(covariates)
+            return fetch(priors)
         return self.make_prior(self.params, covariates)
 
 
@@ -129,7 +132,6 @@ class Unravelling(Record):
         return jax.tree.unflatten(structure, parts)
 
     def coordinates(self, tree: Tree) -> Array:
-        xp = namespace()
         return xp.concatenate([xp.zeros(0), *(xp.ravel(leaf) for leaf in jax.tree.leaves(tree))])
 
 
@@ -170,7 +172,7 @@ class _Traced(SmoothFamily):
         self, data: Data, rows: Rows, frame: Conditional | None
     ) -> tuple[_CustomTerms, Rows]:
         model, covariates = data._model(), None if frame is None else frame.centre
-        law = jax.eval_shape(lambda *args: self.make_prior(*args)._law(), self.start, covariates)
+        law = shapes_of(lambda *args: self.make_prior(*args)._law(), self.start, covariates)
         # A network's layers are about as wide as the root of its size.
         hidden = math.isqrt(sum(leaf.size for leaf in jax.tree.leaves(self.start)))
         fields = self.make_prior, Unravelling._unchecked(self.start), frame
@@ -200,7 +202,7 @@ class _Traced(SmoothFamily):
         return train(plan.objective, self.start, terms.unravel, tol, solver)
 
     def _reading(self, plan: Plan, summit: Summit, seen: Survey) -> Reading:
-        xp, size = namespace(), len(summit.coordinates)
+        size = len(summit.coordinates)
         status = xp.where(seen.single & (size > 1), Status.SINGLE_UNIT, Status.OK)
         return Reading(summit.coordinates, xp.ones(size, bool), status=status)
 

@@ -18,9 +18,12 @@ import numpy as np
 
 from .._numerics import progress
 from .._numerics.arrays import as_array, resolution
+from .._numerics.backend import is_eager, where, xp
 from .._numerics.cells import PHASE, Lattice, group
+from .._numerics.host import portable
 from .._numerics.pytree import Array, Record, Tree
-from .._numerics.staging import bincount, fetch, is_eager, namespace, round_up, scatter_max
+from .._numerics.staging import bincount, fetch, round_up, scatter_max
+from .._numerics.triangular import module_of
 from .._numerics.units import Rows, map_lazily, reduce_units
 from ..data.base import Data, ScaledData
 from ..data.multivariate import NEEDS_VECTORS, MultivariateNormalData
@@ -82,7 +85,7 @@ class OnGrid(Record):
         if self.atoms is not None and self.atoms.ndim > 1:
             raise ValueError(f"grid has shape {self.atoms.shape}; these data need (M,)")
         if self.atoms is not None:
-            return fetch(self.atoms), namespace().asarray(False), None
+            return fetch(self.atoms), xp.asarray(False), None
         if not isinstance(model, ScaledData):
             name = type(self).__name__
             raise ValueError(f"grid: CustomData needs the values of θ, as in {name}(grid=array)")
@@ -94,34 +97,34 @@ def _through_zero(atoms: Array, spacing: float) -> Array:
 
     Each step of such a grid rounds once. A point that is tiny on purpose has tiny neighbours.
     """
-    xp = jnp if isinstance(atoms, jax.Array) else np
+    module = module_of(atoms)
     size = abs(atoms)
     small = size <= len(atoms) * spacing * size.max(axis=0)
-    alone = size <= 1e-3 * xp.where(size > size.min(axis=0), size, xp.inf).min(axis=0)
-    residue = xp.where(small & alone & ((atoms < 0) & ~small).any(axis=0), atoms, 0)
+    alone = size <= 1e-3 * module.where(size > size.min(axis=0), size, np.inf).min(axis=0)
+    residue = module.where(small & alone & ((atoms < 0) & ~small).any(axis=0), atoms, 0)
     return (
-        atoms - jax.lax.stop_gradient(residue) if xp is jnp else as_array("grid", atoms - residue)
+        atoms - jax.lax.stop_gradient(residue)
+        if module is jnp
+        else as_array("grid", atoms - residue)
     )
 
 
 def moved_to(grid: Array, atoms: Array, weights: Array) -> Array:
     """Each weight at the grid point nearest to its atom."""
-    xp = namespace()
     order = xp.argsort(grid, stable=True)
     nearest = xp.searchsorted((grid[order][1:] + grid[order][:-1]) / 2, atoms)
     return bincount(order[nearest], weights, len(grid))
 
 
+@portable
 def _extremes(model: ScaledData, block: Rows) -> tuple[Array, Array]:
     block, positions, _, _ = locate(model, block)
-    return jnp.where(block.weights > 0, positions, jnp.inf), jnp.where(
-        block.weights > 0, positions, -jnp.inf
-    )
+    return where(block.weights > 0, positions, xp.inf), where(block.weights > 0, positions, -xp.inf)
 
 
 def _regrown(model: Any, rows: Rows, origin: tuple[Array, Array]) -> Array:
     """From the survey's `low` and `high`, found again with a derivative."""
-    xp, (shares, fixed), ends = namespace(), origin, map_lazily(_extremes, model, rows)
+    (shares, fixed), ends = origin, map_lazily(_extremes, model, rows)
     low, high = reduce_units(_range, lambda a, b: (min(a[0], b[0]), max(a[1], b[1])), ends)
     between = xp.where(shares == 1, high, low + xp.nan_to_num(shares) * (high - low))
     return model._from_scale(xp.where(xp.isnan(shares), fixed, between))
@@ -140,7 +143,6 @@ class _Demand(NamedTuple):
 
 
 def _demand(model: ScaledData, rows: Rows, survey: Survey, slots: int) -> _Demand:
-    xp = namespace()
     progress.begin("placing the grid", rows.size)
     lattice = Lattice(*map(xp.asarray, (*survey.frame, 1.0, 1.0)))
     boxes = group(locate, model, rows, lattice, slots, 8 * slots)
@@ -166,7 +168,6 @@ def _largest_covering(first: Array, last: Array, values: Array, size: int) -> Ar
 
     Each range is two overlapping runs of a power-of-two length, which are halved down to 1.
     """
-    xp = namespace()
     powers = size.bit_length()
     power = xp.floor(xp.log2(xp.maximum(last - first, 1) + 0.5)).astype(int)
     place = xp.tile(power, 2), xp.clip(xp.concatenate([first, last - 2**power]), 0, size - 1)
@@ -194,7 +195,6 @@ def _size_from_data(demand: _Demand) -> int:
 
 def default_grid(model: ScaledData, rows: Rows, survey: Survey, size: int | None) -> Tree:
     """An increasing grid, and whether it is too coarse. With no `size`, the data choose it."""
-    xp = namespace()
     if is_eager():
         demand = _demand(model, rows, survey, SLOTS)
         size = size or _size_from_data(demand)

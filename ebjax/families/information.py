@@ -5,9 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from .._numerics.backend import xp
 from .._numerics.pytree import Array, Tree
 from .._numerics.special import log
-from .._numerics.staging import compiled, fetch, namespace
+from .._numerics.staging import compiled, fetch
 from .._numerics.units import Rows
 from ..data.base import Data
 from ..dist import Coefficients
@@ -73,7 +74,7 @@ def _jacobians(terms: Terms, coordinates: Array) -> Tree:
 
 def standard_errors(family: Any, data: Data, coordinates: Array, optimum: Optimum) -> Tree:
     """Shaped like the estimated parameters. One that the optimum cannot move gets NaN."""
-    xp, (family, coordinates, optimum) = namespace(), fetch((family, coordinates, optimum))
+    family, coordinates, optimum = fetch((family, coordinates, optimum))
     terms, rows = family._objective(data, optimum.context)
     if not terms.has_hessian(len(coordinates)):
         raise Unavailable(

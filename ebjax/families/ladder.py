@@ -5,12 +5,13 @@ import operator
 from typing import Any, ClassVar, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from .._numerics.backend import constant, is_eager, where, xp
+from .._numerics.derivatives import with_slope
+from .._numerics.host import portable
 from .._numerics.pytree import Array, Tree
 from .._numerics.special import exp
-from .._numerics.staging import is_eager, namespace
 from .._numerics.units import Rows, fold_units, reduce_units
 from ..data.base import FAR_SDS, Data, ScaledData
 from ..dist import Mixture, Normal, Uniform
@@ -30,7 +31,7 @@ class Extent(NamedTuple):
 
     @classmethod
     def of(cls, model: Data, rows: Rows, centre: Array) -> "Extent":
-        xp, units, slope = namespace(), located(model, rows, model._domain), 1.0
+        units, slope = located(model, rows, model._domain), 1.0
         if isinstance(model, ScaledData) and model._domain[0] > -math.inf:
             pooled = Pooled.of(units)
             slope = model._slope(pooled.estimates / pooled.precision)
@@ -40,7 +41,7 @@ class Extent(NamedTuple):
 
 
 def _boldest(units: Tree, centre: Array, slope: Array) -> Tree:
-    xp, (estimates, errors, weights) = namespace(), units
+    estimates, errors, weights = units
     errors, distance = errors * xp.where(weights > 0, slope, 1.0), estimates - centre
     size = xp.abs(distance)
     excess = xp.sqrt(xp.maximum(size - errors, 0.0)) * xp.sqrt(size + errors)
@@ -76,10 +77,11 @@ class Ladder(ModelLayout):
     _likelihood: ClassVar[type["_Centred"]]
     widths: ClassVar[float]  # how many of its scales a component reaches
     movable = property(lambda self: self.loc is None)
+    _portable = property(lambda self: self._likelihood._unchecked(self.model, None)._portable)
 
     def octaves(self, loc: Array) -> tuple[Array, Array]:
         """The number that the scales span, and the smallest."""
-        xp, (finest, estimates, errors) = namespace(), self.extent  # type: ignore[misc]
+        finest, estimates, errors = self.extent  # type: ignore[misc]
         if not isinstance(self.model, ScaledData):
             finest = 2 ** xp.round(xp.log2(finest))
         excess = ((estimates - loc) / finest) ** 2 - (errors / finest) ** 2
@@ -89,7 +91,6 @@ class Ladder(ModelLayout):
 
     def sized_for(self, ends: Array) -> tuple["Ladder", Array]:
         """With rungs for any mode between `ends`, and whether they are too few."""
-        xp = namespace()
         if self.scales is not None:
             return self, xp.asarray(False)
         octaves = xp.maximum(self.octaves(ends[0])[0], self.octaves(ends[-1])[0])
@@ -102,8 +103,7 @@ class Ladder(ModelLayout):
         raise NotImplementedError
 
     def at(self, place: Array) -> tuple["_Centred", Tree, int]:
-        xp = namespace()
-        loc = xp.asarray(place if self.loc is None else self.loc)
+        loc = xp.ones(()) * (place if self.loc is None else self.loc)
         if self.scales is not None:
             scales, live = xp.sort(self.scales), xp.ones(len(self.scales), bool)
         else:
@@ -123,22 +123,22 @@ class Ladder(ModelLayout):
 
     def slope(self, rows: Rows, loc: Array, weights: Array) -> Array:
         """Of the log-likelihood in `loc`. At optimal weights it is that of its profile too."""
-        xp = namespace()
         shared, width = (self, xp.asarray(loc), weights), 2 * len(weights)
         options: Any = {"merge": operator.add, "width": width, "keep": False, "in_cache": True}
         return fold_units(_add_slope, shared, xp.zeros(()), rows, **options)[0]
 
 
+@portable
 def _add_slope(shared: Tree, total: Array, block: Rows) -> tuple[Array, None]:
     ladder, loc, weights = shared
 
     def log_likelihood(loc: Array) -> Array:
         likelihood, (values, _), _ = ladder.at(loc)
         counts, logs = likelihood((values, weights > 0), block)
-        density = exp(logs - jax.lax.stop_gradient(logs).max(axis=1)[:, None]) @ weights
-        return counts @ jnp.where(counts > 0, jnp.log(density), 0.0)
+        density = exp(logs - constant(logs).max(axis=1)[:, None]) @ weights
+        return counts @ where(counts > 0, xp.log(density), 0.0)
 
-    return total + jax.jvp(log_likelihood, (loc,), (jnp.ones(()),))[1], None
+    return total + with_slope(log_likelihood, loc)[1], None
 
 
 class _Centred(ComponentLikelihood):
@@ -149,19 +149,23 @@ class _Centred(ComponentLikelihood):
 
 
 class _Normals(_Centred):
+    kind = Normal
+
     def component(self, value: Array) -> Normal:
         return Normal._unchecked(self.loc, value)
 
 
 class _Uniforms(_Centred):
+    kind = Uniform
+
     def component(self, value: Array) -> Uniform:
         """The ends are left unordered, so that what depends on the shared one is computed once."""
-        xp, (low, high), end = namespace(), self.model._domain, self.loc + value
+        (low, high), end = self.model._domain, self.loc + value
         end = xp.where(end < low, low, xp.where(end > high, high, end))
         return Uniform._unchecked(self.loc, end)
 
     def published(self, values: Array) -> Uniform:
-        xp, end, left = namespace(), self.component(values).high, values < 0
+        end, left = self.component(values).high, values < 0
         return Uniform._unchecked(xp.where(left, end, self.loc), xp.where(left, self.loc, end))
 
 
@@ -169,7 +173,6 @@ class NormalLadder(Ladder):
     _likelihood, widths = _Normals, FAR_SDS
 
     def _arranged(self, scales: Array, live: Array, loc: Array) -> tuple[Tree, int]:
-        xp = namespace()
         return (xp.append(0.0, scales), xp.append(True, live)), 0
 
 
@@ -177,7 +180,6 @@ class UniformLadder(Ladder):
     _likelihood, widths = _Uniforms, 1.0
 
     def _arranged(self, scales: Array, live: Array, loc: Array) -> tuple[Tree, int]:
-        xp = namespace()
         # Once a uniform reaches the end of the range, wider ones would repeat it.
         previous = xp.append(0.0, scales * live)[:-1]
         left, right = (live & (previous < abs(end - loc)) for end in self.model._domain)

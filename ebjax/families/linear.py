@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from .._numerics.backend import is_eager, xp
 from .._numerics.pytree import Array, Record, Tree
-from .._numerics.staging import is_eager, namespace
 from .._numerics.units import reduce_units
 from ..data.base import Data
 
@@ -98,7 +98,6 @@ class Design(Record):
 
     def matrix(self, covariates: Array) -> Array:
         """An intercept, then the whitened columns."""
-        xp = namespace()
         whitened = (covariates[:, list(self.columns)] - self.centre) @ self.whitening
         return xp.concatenate([xp.ones((len(covariates), 1)), whitened], axis=1)
 
@@ -111,7 +110,6 @@ class Spread(NamedTuple):
 
     @classmethod
     def of(cls, covariates: Array, weights: Array) -> "Spread":
-        xp = namespace()
         weight, total, low, high = reduce_units(_ranges, _both_ranges, (covariates, weights))
         # So a constant column's centre is exactly its value.
         centre = xp.where(weight > 0, xp.clip(total / weight, low, high), 0.0)
@@ -124,7 +122,7 @@ def _by_column(covariates: Array) -> Array:
 
 
 def _ranges(rows: Tree) -> Tree:
-    xp, columns, weights = namespace(), _by_column(rows[0]), rows[1]
+    columns, weights = _by_column(rows[0]), rows[1]
     counted = (weights > 0) & (columns == columns)
     zeroed, low, high = (xp.where(counted, columns, a) for a in (0, xp.inf, -xp.inf))
     return counted @ weights, zeroed @ weights, low.min(axis=1), high.max(axis=1)
@@ -135,7 +133,7 @@ def _both_ranges(a: Tree, b: Tree) -> Tree:
 
 
 def _moments(rows: Tree, columns: Array, centre: Array, size: Array) -> Tree:
-    xp, chosen, weights = namespace(), _by_column(rows[0])[columns], rows[1]
+    chosen, weights = _by_column(rows[0])[columns], rows[1]
     scaled = xp.where(weights > 0, chosen - centre[:, None], 0.0) / size[:, None]
     return weights.sum(), scaled @ weights, (scaled * weights) @ scaled.T
 
@@ -144,7 +142,7 @@ def design(
     data: Data, columns: tuple[int, ...], spread: Spread, weights: Array
 ) -> tuple[Design, Array]:
     """The design, and whether it has full rank. When eager, a column that adds nothing raises."""
-    xp, names = namespace(), tuple(column_names(data)[index] for index in columns)
+    names = tuple(column_names(data)[index] for index in columns)
     chosen = xp.asarray(columns)
     centre, size = spread.centre[chosen], spread.size[chosen]
     weight, first, second = reduce_units(

@@ -7,8 +7,8 @@ about each boundary, so the likelihood is smooth through it.
 import math
 
 from .._numerics.arrays import Check
+from .._numerics.backend import xp
 from .._numerics.pytree import Array, Record, Tree
-from .._numerics.staging import namespace
 
 
 class Link(Record):
@@ -18,7 +18,6 @@ class Link(Record):
     unit: Array
 
     def __init__(self, origin: Array = 0.0, unit: Array = 1.0) -> None:
-        xp = namespace()
         super().__init__(origin=xp.asarray(origin, float), unit=xp.asarray(unit, float))
 
     @staticmethod
@@ -44,7 +43,7 @@ class Link(Record):
     @property
     def pinned(self) -> Array:
         """Whether the data leave the parameter one value, at the end of its range."""
-        return namespace().asarray(False)
+        return xp.asarray(False)
 
     # With covariates, the parameter's natural link is linear in a predictor.
 
@@ -56,7 +55,7 @@ class Link(Record):
         raise NotImplementedError
 
     def from_natural(self, natural: Array) -> Tree:
-        return self.from_public(namespace().exp(natural))
+        return self.from_public(xp.exp(natural))
 
     def predictor(self, value: Array) -> Array:
         """From the parameter as users give it, and near a boundary in place of on it."""
@@ -91,16 +90,15 @@ class Positive(Link):
         return Check(~((value > 0) & (value < math.inf)), name, "is not a finite number > 0")
 
     def inner(self, coordinate: Array) -> Array:
-        return self.origin * namespace().exp(coordinate)
+        return self.origin * xp.exp(coordinate)
 
     def coordinate(self, value: Array) -> Array:
-        xp = namespace()
         return xp.where(self.origin > 0, xp.log(value / self.origin), 0.0)
 
     pinned = property(lambda self: self.origin == 0)
 
     def natural(self, predictor: Array) -> Array:
-        return namespace().log(self.origin) + predictor
+        return xp.log(self.origin) + predictor
 
 
 class Proportion(Link):
@@ -111,11 +109,10 @@ class Proportion(Link):
         return Check(~((value > 0) & (value < 1)), name, "is not strictly between 0 and 1")
 
     def inner(self, coordinate: Array) -> tuple[Array, Array]:
-        raised, rest = self.origin * namespace().exp(coordinate), 1 - self.origin
+        raised, rest = self.origin * xp.exp(coordinate), 1 - self.origin
         return raised / (raised + rest), rest / (raised + rest)
 
     def coordinate(self, value: Array) -> Array:
-        xp = namespace()
         odds_ratio = value / (1 - value) * (1 - self.origin) / self.origin
         return xp.where(self.pinned, 0.0, xp.log(odds_ratio))
 
@@ -128,10 +125,9 @@ class Proportion(Link):
     pinned = property(lambda self: (self.origin == 0) | (self.origin == 1))
 
     def natural(self, predictor: Array) -> Array:
-        return namespace().log(self.origin / (1 - self.origin)) + predictor
+        return xp.log(self.origin / (1 - self.origin)) + predictor
 
     def from_natural(self, natural: Array) -> tuple[Array, Array]:
-        xp = namespace()
         odds = xp.exp(xp.where(natural < 0, natural, -natural))
         minor, major = odds / (1 + odds), 1 / (1 + odds)
         return xp.where(natural < 0, minor, major), xp.where(natural < 0, major, minor)
@@ -148,19 +144,17 @@ class Share(Proportion):
         return Check(~((value >= 0) & (value <= 1)), name, "is not in [0, 1]")
 
     def inner(self, coordinate: Array) -> tuple[Array, Array]:
-        xp = namespace()
         end = self.nearest_boundary(coordinate)
         minor = xp.sin(math.pi / 2 * (coordinate - end)) ** 2
         return xp.where(end % 2 == 0, 1 - minor, minor), xp.where(end % 2 == 0, minor, 1 - minor)
 
     def coordinate(self, value: Array) -> Array:
-        return namespace().arctan2((1 - value) ** 0.5, value**0.5) / (math.pi / 2)
+        return xp.arctan2((1 - value) ** 0.5, value**0.5) / (math.pi / 2)
 
     def nearest_boundary(self, coordinate: Array) -> Array:
-        return namespace().round(coordinate)
+        return xp.round(coordinate)
 
     def predictor(self, value: Array) -> Array:
-        xp = namespace()
         return xp.clip(xp.log(value / (1 - value)), -5.0, 5.0)
 
 
@@ -172,10 +166,10 @@ class Scale(Link):
         return Check(~((value >= 0) & (value < math.inf)), name, "is not a finite number >= 0")
 
     def inner(self, coordinate: Array) -> Array:
-        return self.unit * namespace().sinh(coordinate)
+        return self.unit * xp.sinh(coordinate)
 
     def coordinate(self, value: Array) -> Array:
-        return namespace().arcsinh(self.from_public(value) / self.unit)
+        return xp.arcsinh(self.from_public(value) / self.unit)
 
     def to_public(self, inner: Array) -> Array:
         return abs(inner)
@@ -184,10 +178,9 @@ class Scale(Link):
         return 0 * abs(coordinate)
 
     def natural(self, predictor: Array) -> Array:
-        return namespace().log(self.to_public(self.unit)) + self.stretch * predictor
+        return xp.log(self.to_public(self.unit)) + self.stretch * predictor
 
     def predictor(self, value: Array) -> Array:
-        xp = namespace()
         return xp.log(xp.maximum(self.from_public(value) / self.unit, 0.1))
 
 
@@ -195,10 +188,10 @@ class OneSidedScale(Scale):
     """For a component that a negative scale would turn around."""
 
     def inner(self, coordinate: Array) -> Array:
-        return self.unit * namespace().sinh(coordinate) ** 2
+        return self.unit * xp.sinh(coordinate) ** 2
 
     def coordinate(self, value: Array) -> Array:
-        return namespace().arcsinh((value / self.unit) ** 0.5)
+        return xp.arcsinh((value / self.unit) ** 0.5)
 
     def to_public(self, inner: Array) -> Array:
         return inner
@@ -211,7 +204,7 @@ class Concentration(Scale):
     stretch = -2.0
 
     def from_natural(self, natural: Array) -> Array:
-        return self.factor**0.5 * namespace().exp(-natural / 2)
+        return self.factor**0.5 * xp.exp(-natural / 2)
 
     @staticmethod
     def check(name: str, value: Array) -> Check:
@@ -221,7 +214,6 @@ class Concentration(Scale):
         return (value / self.factor) ** -0.5
 
     def to_public(self, inner: Array) -> Array:
-        xp = namespace()
         return xp.where(inner == 0, math.inf, self.factor / xp.where(inner == 0, 1.0, inner) ** 2)
 
 

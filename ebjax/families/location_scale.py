@@ -5,14 +5,15 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from .._numerics.arrays import Check, raise_first
+from .._numerics.backend import is_eager, is_traced, where, xp
+from .._numerics.host import portable
 from .._numerics.labels import shared_labels
 from .._numerics.precision import in_float64
 from .._numerics.pytree import Array, Tree
-from .._numerics.staging import either, fetch, is_eager, is_traced, namespace
+from .._numerics.staging import either, fetch
 from .._numerics.units import Rows, map_lazily, reduce_units
 from ..data import Data, NormalData, PoissonData, StudentData, VarianceData
 from ..dist import Conditional, Distribution, Shifted
@@ -115,7 +116,7 @@ class _Shifting(Rule):
     def _at(self, covariates: Array) -> Shifted:
         loc, scale = self.loc, self.scale
         loc = loc._at(covariates) if isinstance(loc, Coefficients) else loc
-        scale = namespace().exp(scale._at(covariates)) if isinstance(scale, Coefficients) else scale
+        scale = xp.exp(scale._at(covariates)) if isinstance(scale, Coefficients) else scale
         return Shifted._unchecked(self.base, loc, scale)
 
     __call__ = _at
@@ -128,7 +129,7 @@ def _standardised(
     rule: _Shifting, frame: Conditional | None, data: Data, *, estimated: bool
 ) -> Tree:
     """The rule as used, the data about u, the change in log-likelihood, and the noise."""
-    xp, (rule, frame), model, rows = namespace(), fetch((rule, frame)), data._model(), data._rows()
+    (rule, frame), model, rows = fetch((rule, frame)), data._model(), data._rows()
     seen = survey(data, rows if is_eager() else jax.lax.stop_gradient(rows), constants=False)
     if estimated:  # A normal prior may collapse where the base would not, and any unit serves then.
         rule = rule._replace(
@@ -157,29 +158,30 @@ def _totals(columns: Tree) -> Tree:
     return columns[0].sum(), sum(check.failed.sum() for check in _checks(*columns[1:]))
 
 
+@portable
 def _standard_rows(shared: Tree, block: Rows) -> Tree:
     (model, rule, frame), (rows, covariates, varying) = shared, block.columns
     rule = rule._replace(**varying)
     moved: Any = rule._at(None) if frame is None else frame._replace(rule=rule)._given(covariates)
     loc, given = (
-        jnp.broadcast_to(0.0 if a is None else a, block.size) for a in (moved.loc, moved.scale)
+        xp.broadcast_to(0.0 if a is None else a, block.size) for a in (moved.loc, moved.scale)
     )
     checks = _checks(loc, given)
     failed = checks[0].failed | checks[1].failed
-    scale = jnp.where(failed, 1.0, given)
+    scale = where(failed, 1.0, given)
     # Every model refuses this, where a NaN could pass for a row to omit.
-    first, second = jnp.where(failed, jnp.inf, rows.columns[0]), rows.columns[1]
+    first, second = where(failed, xp.inf, rows.columns[0]), rows.columns[1]
     if isinstance(model, PoissonData):
         return (first, second * scale), 0 * scale, loc, given
 
     def divided(column: Array) -> Array:
         """Missing and infinite values pass by, so that they do not reach the derivative."""
-        finite = jnp.isfinite(column)
-        return jnp.where(finite, jnp.where(finite, column, 0.0) / scale, column)
+        finite = xp.isfinite(column)
+        return where(finite, where(finite, column, 0.0) / scale, column)
 
     second = second if isinstance(model, VarianceData) else divided(second)
-    changes = -model._screened(rows).weights * jnp.log(scale)
-    return (divided(first - jnp.where(failed, 0.0, loc)), second), changes, loc, given
+    changes = -model._screened(rows).weights * xp.log(scale)
+    return (divided(first - where(failed, 0.0, loc)), second), changes, loc, given
 
 
 def _combined(first: Report, second: Report) -> Report:

@@ -4,9 +4,10 @@ import math
 from typing import Any
 
 from .._numerics.arrays import Check, as_count, as_number, raise_first
+from .._numerics.backend import constant, is_traced, xp
 from .._numerics.pytree import Array, Tree
 from .._numerics.special import root
-from .._numerics.staging import branch, is_traced, namespace
+from .._numerics.staging import branch
 from .._numerics.units import Rows
 from ..data.base import Data
 from ..dist import Discrete
@@ -67,7 +68,7 @@ class LogSpline(OnGrid, SmoothFamily):
         return init
 
     def _terms(self, model: Data, grid: Array) -> "_Penalised":
-        xp, places, widths = namespace(), grid, namespace().ones(len(grid))
+        places, widths = grid, xp.ones(len(grid))
         if self.atoms is None:
             grid = xp.broadcast_to(
                 grid, max(len(grid), self.df + 1)
@@ -91,7 +92,7 @@ class LogSpline(OnGrid, SmoothFamily):
         return self._terms(model, grid), rows
 
     def _plan(self, data: Data, rows: Rows, seen: Survey, init: Tree, solver: Solver) -> Plan:
-        xp, model = namespace(), data._model()
+        model = data._model()
         grid, coarse, origin = self._grid(model, rows, seen)
         terms = self._terms(model, grid)
         grid, basis = terms.grid, terms.basis
@@ -116,7 +117,7 @@ class LogSpline(OnGrid, SmoothFamily):
 
     def _search(self, plan: Plan, tol: Array, solver: Solver) -> Summit:
         """α = 0 always looks like a summit, but is one only if no slope there beats the penalty."""
-        xp, objective, summit = namespace(), plan.objective, super()._search(plan, tol, solver)
+        objective, summit = plan.objective, super()._search(plan, tol, solver)
 
         def up_the_steepest_slope() -> Summit:
             # At r · e, for a unit vector e, the score is in proportion to (I + e eᵀ) · slope in α.
@@ -137,7 +138,7 @@ class LogSpline(OnGrid, SmoothFamily):
 
     def _reading(self, plan: Plan, summit: Summit, seen: Survey) -> Reading:
         uniform = (summit.coordinates == 0).all()
-        free = namespace().full(len(summit.coordinates), ~uniform)
+        free = xp.full(len(summit.coordinates), ~uniform)
         boundary = Flags(names=("alpha",), mask=uniform[None])
         return Reading(summit.coordinates, free, boundary, status=plan.context[1])
 
@@ -146,6 +147,7 @@ class _Penalised(Marginal):
     """α is v · ‖v‖ times the grid's root size, which makes the penalty smooth at 0."""
 
     finished = True
+    _portable = property(lambda self: self.model._portable)
     grid: Array
     basis: Array
     offset: Array
@@ -159,7 +161,7 @@ class _Penalised(Marginal):
 
     def law(self, coordinates: Array) -> Discrete:
         logs = self.offset + self.basis @ self.alpha(coordinates)
-        weights = namespace().exp(logs - logs.max())
+        weights = xp.exp(logs - constant(logs).max())
         return Discrete._unchecked(self.grid, weights / weights.sum())
 
     def results(self, coordinates: Array) -> Tree:
@@ -169,5 +171,4 @@ class _Penalised(Marginal):
         return sums[0] - self.penalty * (coordinates @ coordinates) * len(self.grid) ** 0.5
 
     def nearest_boundary(self, coordinates: Array) -> Array:
-        xp = namespace()
         return xp.where(xp.abs(coordinates).max() < 1e-5, 0.0, xp.nan * coordinates)

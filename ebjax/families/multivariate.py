@@ -9,9 +9,10 @@ import numpy as np
 
 from .. import dist
 from .._numerics.arrays import Check, as_array, raise_first
+from .._numerics.backend import is_traced, xp
+from .._numerics.derivatives import expanded
 from .._numerics.labels import check_coordinates
 from .._numerics.pytree import Array, Tree
-from .._numerics.staging import is_traced, namespace
 from .._numerics.triangular import applied, gram, symmetrised, whitener
 from .._numerics.units import Rows, fold_units, pad_like
 from ..data import Data, MultivariateNormalData
@@ -21,7 +22,7 @@ from ..posterior.vector import Convolved, as_vector_prior
 from ..solvers import Gradient, Newton
 from ..solvers.ascent import Summit
 from ..solvers.base import Solver
-from ..solvers.objective import Objective, Terms, expanded
+from ..solvers.objective import Objective, Terms
 from ..solvers.search import Reduced, Starts
 from ..solvers.status import Status
 from .base import Estimate, Flags
@@ -98,7 +99,7 @@ class MultivariateNormal(SmoothFamily):
         return self._terms(data._model(), *context), data._rows()
 
     def _plan(self, data: Data, rows: Rows, seen: Survey, init: Tree, solver: Solver) -> Plan:
-        xp, model = namespace(), data._model()
+        model = data._model()
         sample = draw_sample(model, rows, seen.total_weight)
         centre, spread, observed = _moments(model, rows, sample)
         if self.loc is not None:
@@ -120,7 +121,7 @@ class MultivariateNormal(SmoothFamily):
         return Plan(terms, context, objective, few, Starts(starts[:, None], 2), init, checks)
 
     def _reading(self, plan: Plan, summit: Summit, seen: Survey) -> Reading:
-        xp, terms = namespace(), plan.terms
+        terms = plan.terms
         assert isinstance(terms, _NormalTerms)
         offset, root = terms.unpacked(summit.coordinates)
         # Taking every root positive keeps the map to the covariance invertible.
@@ -157,7 +158,7 @@ def _added(a: Tree, b: Tree) -> Tree:
 
 def _moments(model: Any, rows: Rows, sample: Rows) -> tuple[Array, Array, Array]:
     """A centre and a definite spread in which noisy units count less; and what is observed."""
-    xp, (origin, noise) = namespace(), typical(model, sample)
+    origin, noise = typical(model, sample)
     size = len(origin)
     zero = xp.zeros(size), xp.zeros(size), xp.zeros((size, size))
     total, first, second = fold_units(
@@ -189,10 +190,10 @@ class _NormalTerms(Terms):
     def packed(self, offset: Array, root: Array) -> Array:
         lower = root[np.tril_indices(len(offset))]
         parts = offset if self.loc is None else offset[:0], lower if self.cov is None else lower[:0]
-        return namespace().concatenate(parts)
+        return xp.concatenate(parts)
 
     def unpacked(self, coordinates: Array) -> tuple[Array, Array]:
-        xp, size = namespace(), len(self.centre)
+        size = len(self.centre)
         offset = coordinates[:size] if self.loc is None else xp.zeros(size)
         if self.cov is not None:
             return offset, xp.zeros((size, size))

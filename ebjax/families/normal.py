@@ -2,12 +2,11 @@
 
 from typing import Any, ClassVar
 
-import jax.numpy as jnp
-
 from .. import dist
 from .._numerics.arrays import Check
+from .._numerics.backend import is_eager, where, xp
+from .._numerics.host import portable
 from .._numerics.pytree import Array, Tree
-from .._numerics.staging import is_eager, namespace
 from .._numerics.units import Rows, fold_units
 from ..data import Data, MultivariateNormalData, NormalData
 from ..solvers.base import Solver
@@ -86,7 +85,7 @@ class Normal(Parametric):
         normal = data._is(NormalData) and type(self)._law is Normal._law
         if not (normal and common and equal and solver == Gradient()):
             return super()._plan(data, rows, seen, init, solver)
-        xp, model, count, se = namespace(), data._model(), seen.total_weight, seen.finest
+        model, count, se = data._model(), seen.total_weight, seen.finest
         nothing = xp.zeros(()), xp.zeros(()), xp.zeros(())
         origin = xp.clip(0.0, seen.low, seen.high)
         shared = model, origin, se
@@ -115,13 +114,14 @@ class Normal(Parametric):
 def _pooled(a: Tree, b: Tree) -> Tree:
     """Two counts, means and sums of squared deviations, as one."""
     count, shift = a[0] + b[0], b[1] - a[1]
-    share = b[0] / namespace().where(count > 0, count, 1.0)
+    share = b[0] / xp.where(count > 0, count, 1.0)
     return count, a[1] + share * shift, a[2] + b[2] + a[0] * share * shift * shift
 
 
+@portable
 def _add_moments(shared: Tree, totals: Tree, block: Rows) -> tuple[Tree, None]:
     model, origin, se = shared
     (x, _), weights = model._screened(block)
     z, count = (x - origin) / se, weights.sum()
-    mean = weights @ z / jnp.where(count > 0, count, 1.0)
+    mean = weights @ z / where(count > 0, count, 1.0)
     return _pooled(totals, (count, mean, weights @ (z - mean) ** 2)), None

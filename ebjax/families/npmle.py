@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import jax
-
 from .._numerics.arrays import Check, as_number, passes, raise_first
+from .._numerics.backend import is_traced, xp
+from .._numerics.broadcasting import over_units
 from .._numerics.pytree import Array, Record, Tree
-from .._numerics.staging import is_traced, namespace
 from .._numerics.units import Rows, resident
 from ..data import MultivariateNormalData
 from ..data.base import FAR_SDS, Data, ScaledData
@@ -55,7 +54,7 @@ class NPMLE(OnGrid, MixtureFamily):
         return _Atoms._unchecked(model, grid)
 
     def _fit(self, data: Data, init: Tree, tol: Array, *, solver: MixtureSolver) -> Fitted:
-        xp, model, rows = namespace(), data._model(), resident(data._rows())
+        model, rows = data._model(), resident(data._rows())
         checks = self._checks(model)
         seen = survey(data, rows)
         grid, coarse, shares = self._grid(model, rows, seen)
@@ -98,7 +97,7 @@ class _AtomLikelihood(Record):
 
     def __call__(self, atoms: Array, block: Rows) -> tuple[Array, Array]:
         columns, weights = self.model._screened(block)
-        return weights, jax.vmap(lambda *row: self.model._log_kernels(atoms, *row))(*columns)
+        return weights, over_units(self.model._log_kernels, atoms, *columns)
 
 
 class SmoothNPMLE(NPMLE):
@@ -130,7 +129,7 @@ class SmoothNPMLE(NPMLE):
         return super()._masses(prior)
 
     def _layout(self, model: Data, rows: Rows, grid: Array) -> "_Smoothed":
-        xp, bandwidth = namespace(), self.bandwidth
+        bandwidth = self.bandwidth
         if bandwidth is None and isinstance(model, ScaledData):
             pooled = Pooled.of(located(model, rows, model._domain))
             count = xp.maximum(pooled.weight, pooled.units)
@@ -147,7 +146,7 @@ class _Smoothed(_Atoms):
     reach = property(lambda self: FAR_SDS * self.bandwidth)
 
     def at(self, place: Array) -> tuple[Any, Tree, int]:
-        live = namespace().ones(len(self.grid), bool)
+        live = xp.ones(len(self.grid), bool)
         return _Bumps._unchecked(self.model, self.bandwidth), (self.grid, live), 0
 
     def results(self, place: Array, weights: Array) -> Tree:
@@ -156,7 +155,7 @@ class _Smoothed(_Atoms):
 
 
 class _Bumps(ComponentLikelihood):
-    costly = False
+    costly, kind = False, Normal
     bandwidth: Array
 
     def component(self, value: Array) -> Normal:

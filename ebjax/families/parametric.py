@@ -3,12 +3,11 @@
 import math
 from typing import Any, ClassVar
 
-import jax
-
 from .._numerics.arrays import Check, as_array, raise_first
+from .._numerics.backend import is_traced, xp
 from .._numerics.labels import shared_labels
 from .._numerics.pytree import Array, Record, Tree
-from .._numerics.staging import is_traced, namespace
+from .._numerics.staging import shapes_of
 from .._numerics.units import Rows
 from ..data.base import Data
 from ..data.normal import NormalData
@@ -114,7 +113,7 @@ class Parametric(SmoothFamily):
             init._units() is not None and not self._varying()
         ):
             raise ValueError(f"init must be an earlier fit or one prior, not {init!r}")
-        if jax.eval_shape(self._start_values, init) is None:
+        if shapes_of(self._start_values, init) is None:
             raise ValueError(f"init must be a prior of {type(self).__name__}, not {init!r}")
         return init
 
@@ -161,7 +160,7 @@ class Parametric(SmoothFamily):
         return Plan(terms, context, objective, sample, starts, start, checks)
 
     def _regression_plan(self, data: Data, rows: Rows, seen: Survey, init: Tree) -> Plan:
-        xp, model = namespace(), data._model()
+        model = data._model()
         check_lengths(self._varying(), bool(self._linear()), data)
         checks = self._checks() + self._model_checks(model)
         weights, designs, frame = usable_weights(model, rows), {}, None
@@ -208,7 +207,7 @@ class Parametric(SmoothFamily):
         return Plan(terms, context, objective, sample, starts, start, checks)
 
     def _reading(self, plan: Plan, summit: Summit, seen: Survey) -> Reading:
-        xp, free, linear = namespace(), self._free(), self._linear()
+        free, linear = self._free(), self._linear()
         terms: Any = plan.terms
         flat = flat_coordinates(plan.objective._replace(rows=plan.sample.rows, cells=None), summit)
         slight = terms.parts(xp.abs(xp.diagonal(summit.at.hessian)) < FLAT_CURVATURE)

@@ -4,11 +4,12 @@ import math
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from .._numerics.backend import is_eager, where, xp
+from .._numerics.host import is_small, portable
 from .._numerics.pytree import Array, Tree
-from .._numerics.staging import branch, fetch, is_eager, namespace
+from .._numerics.staging import branch, fetch
 from .._numerics.units import (
     Rows,
     evenly_spread,
@@ -43,7 +44,6 @@ class Pilot(NamedTuple):
 
     def centre(self, spread: Array = 0.0) -> Array:
         """The best linear estimate of the prior's mean, for each value of its sd."""
-        xp = namespace()
         spread = xp.asarray(spread)[..., None]
         precisions = (
             self.shares * (self.finest / self.errors) ** 2 / (1 + (spread / self.errors) ** 2)
@@ -54,20 +54,17 @@ class Pilot(NamedTuple):
 
     def centres(self, spreads: Array) -> Array:
         """For each spread, the `centre`; and unless that is the best, the median too."""
-        xp = namespace()
         if self.normal:
             return self.centre(spreads)[:, None]
         return xp.stack(xp.broadcast_arrays(self.centre(spreads), self.quantiles(0.5)), axis=1)
 
     def quantiles(self, levels: Array) -> Array:
-        xp = namespace()
         order = xp.argsort(xp.where(self.shares > 0, self.estimates, xp.inf))
         reached = xp.cumsum(self.shares[order])
         return self.estimates[order[xp.searchsorted(reached, levels * reached[-1] * (1 - 1e-9))]]
 
     @property
     def finest(self) -> Array:
-        xp = namespace()
         return xp.where(self.shares > 0, self.errors, xp.inf).min()
 
     @property
@@ -77,17 +74,17 @@ class Pilot(NamedTuple):
 
     def reach(self, origin: Array) -> Array:
         """The distance from `origin` to the furthest estimate, and at least the noise."""
-        xp = namespace()
         distances = xp.where(self.shares > 0, xp.abs(self.estimates - origin), 0.0)
         return xp.maximum(distances.max(), self.noise)
 
     def spreads(self, origin: Array, count: int) -> Array:
         """0, then values of the prior's sd from negligible to beyond the data, in equal ratios."""
-        xp, smallest = namespace(), self.noise / 5
+        smallest = self.noise / 5
         ladder = smallest * (1.5 * self.reach(origin) / smallest) ** xp.linspace(0, 1, count - 1)
         return xp.concatenate([xp.zeros(1), ladder])
 
 
+@portable
 def _screened_weights(model: Data, block: Rows) -> Array:
     return model._screened(block).weights
 
@@ -98,7 +95,7 @@ def usable_weights(model: Data, rows: Rows) -> Array:
 
 
 def _padded(rows: Rows) -> Rows:
-    if not is_eager() or rows.size > _SIZES[-1]:
+    if not is_eager() or is_small() or rows.size > _SIZES[-1]:
         return rows
     return pad(rows, next(size for size in _SIZES if size >= rows.size))
 
@@ -160,6 +157,7 @@ def stand_ins(model: Data, rows: Rows, seen: Survey, *, cheap: bool = True) -> S
     return StandIns(Reduced(sample, False), _padded(cells) if useful else None)
 
 
+@portable
 def _located(shared: Tree, block: Rows) -> tuple[Array, Array, Array]:
     model, support = shared
     columns, weights = model._screened(block)
@@ -168,13 +166,13 @@ def _located(shared: Tree, block: Rows) -> tuple[Array, Array, Array]:
         estimates, errors = model._from_scale(position), width
     else:
         estimates, errors = jax.vmap(lambda *row: likelihood_peak(model, support, *row))(*columns)
-    usable = (weights > 0) & jnp.isfinite(estimates) & (errors > 0) & (errors < jnp.inf)
-    return jnp.where(usable, estimates, 0.0), jnp.where(usable, errors, 1e300), weights * usable
+    usable = (weights > 0) & xp.isfinite(estimates) & (errors > 0) & (errors < xp.inf)
+    return where(usable, estimates, 0.0), where(usable, errors, 1e300), weights * usable
 
 
 def located(model: Data, rows: Rows, support: tuple[Array, Array]) -> tuple[Array, Array, Array]:
     """Each row's estimate of θ, its error on the model's scale, and its weight, where it lies."""
-    ends = tuple(namespace().asarray(end, float) for end in support)
+    ends = tuple(xp.asarray(end, float) for end in support)
     return map_lazily(_located, (model, ends), rows, 1 if isinstance(model, ScaledData) else 256)
 
 
@@ -190,7 +188,7 @@ def pilot(model: Data, rows: Rows, support: tuple[Array, Array]) -> Pilot:
     )
     if not isinstance(model, ScaledData):
         return found
-    xp, slope = namespace(), model._slope(found.centre())
+    slope = model._slope(found.centre())
     return found._replace(errors=xp.where((weights > 0) & (slope > 0), errors * slope, errors))
 
 

@@ -3,16 +3,14 @@
 import itertools
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-
+from .._numerics.backend import where, xp
+from .._numerics.broadcasting import over_units
+from .._numerics.derivatives import expanded
 from .._numerics.pytree import Array, Tree
-from .._numerics.staging import namespace
 from .._numerics.units import Rows
 from ..dist import Distribution
 from ..dist.conditional import Coefficients, Conditional, Rule
 from ..posterior.update import log_marginal
-from ..solvers.objective import expanded
 from .linear import Design
 from .terms import ParametricTerms, Values, stacked
 
@@ -22,7 +20,7 @@ class LinearRule(Rule):
     values: Values  # as users read them
 
     def __call__(self, covariates: Array) -> Distribution:
-        xp, inner = namespace(), {}
+        inner = {}
         for name, value in self.values.items():
             link = self.family._links[name]()
             if isinstance(value, Coefficients):
@@ -55,7 +53,6 @@ class RegressionTerms(ParametricTerms):
         return {name: coordinates[a:b] for name, (a, b) in zip(self.sizes(), ends, strict=True)}
 
     def nearest_boundary(self, coordinates: Array) -> Array:
-        xp = namespace()
         own = [
             xp.nan * part if name in self.designs else self.links[name].nearest_boundary(part)
             for name, part in self.parts(coordinates).items()
@@ -63,7 +60,7 @@ class RegressionTerms(ParametricTerms):
         return xp.concatenate([xp.zeros(0), *own])
 
     def coordinates(self, values: Values) -> Array:
-        xp, own = namespace(), []
+        own = []
         shape = xp.broadcast_shapes(
             *(xp.shape(v) for v in values.values() if not isinstance(v, Coefficients))
         )
@@ -94,8 +91,8 @@ class RegressionTerms(ParametricTerms):
         columns, weights = self.model._screened(Rows(columns, weights))
         counted = weights > 0
         if self.frame is not None:
-            covariates = jnp.where(counted[:, None], covariates, self.frame.centre)
-        ones = jnp.ones((len(weights), 1))
+            covariates = where(counted[:, None], covariates, self.frame.centre)
+        ones = xp.ones((len(weights), 1))
         designs = {
             n: self.designs[n].matrix(covariates) if n in self.designs else ones
             for n in self.sizes()
@@ -104,7 +101,7 @@ class RegressionTerms(ParametricTerms):
             columns,
             weights,
             designs,
-            {n: jnp.where(counted, v, 0.5) for n, v in varying.items()},
+            {n: where(counted, v, 0.5) for n, v in varying.items()},
         )
 
     def predictors(self, coordinates: Array, designs: Values, rows: int) -> Array:
@@ -122,14 +119,14 @@ class RegressionTerms(ParametricTerms):
             )
         return inner
 
-    def _log_marginal(self, predictors: Array, varying: Values, row: Tree) -> Array:
+    def _log_marginal(self, _: None, predictors: Array, varying: Values, row: Tree) -> Array:
         law = self.family._law(**self.unit_values(predictors, varying))
         return log_marginal(law, self.model, *row)
 
     def by_unit(self, coordinates: Array, block: Rows) -> tuple[Array, Array]:
         columns, weights, designs, varying = self.units(block)
         predictors = self.predictors(coordinates, designs, len(weights))
-        return weights, jax.vmap(self._log_marginal)(predictors, varying, columns)[None]
+        return weights, over_units(self._log_marginal, None, predictors, varying, columns)[None]
 
     def derivatives(self, coordinates: Array, block: Rows, order: int) -> Tree:
         """Autodiff in each unit's few predictors, then products with the designs."""
@@ -137,28 +134,30 @@ class RegressionTerms(ParametricTerms):
             return super().derivatives(coordinates, block, order)
         columns, weights, designs, varying = self.units(block)
 
-        def of_unit(predictors: Array, *unit: Tree) -> Tree:
-            return expanded(lambda at: self._log_marginal(at, *unit), predictors, order)
+        def of_unit(_: None, predictors: Array, *unit: Tree) -> Tree:
+            return expanded(lambda at: self._log_marginal(None, at, *unit), predictors, order)
 
         predictors = self.predictors(coordinates, designs, len(weights))
-        each = jax.vmap(of_unit, out_axes=-1)(predictors, varying, columns)
+        each = over_units(of_unit, None, predictors, varying, columns, axis=-1)
         # Ending on a division keeps XLA from recomputing these for each column of a design.
-        one = jnp.where(weights > 0, 1.0, 2.0)
-        value, slopes, *bends = (jnp.where(weights > 0, part, 0.0) * weights / one for part in each)
+        one = where(weights > 0, 1.0, 2.0)
+        value, slopes, *bends = (where(weights > 0, part, 0.0) * weights / one for part in each)
         matrices = list(enumerate(designs.values()))
-        sums = [value @ jnp.ones_like(value), jnp.concatenate([slopes[i] @ a for i, a in matrices])]
+        sums = [value @ xp.ones_like(value), xp.concatenate([slopes[i] @ a for i, a in matrices])]
         for bend in bends:
             lower = {(i, j): (b.T * bend[i, j]) @ a for i, a in matrices for j, b in matrices[i:]}
             blocks = [
                 [lower[i, j].T if i <= j else lower[j, i] for j, _ in matrices] for i, _ in matrices
             ]
-            sums.append(jnp.block(blocks))
+            sums.append(xp.block(blocks))
         return tuple(total[None] for total in sums)
 
     def precisions(self, coordinates: Array, block: Rows) -> tuple[Array, Array, Array]:
         columns, weights, designs, varying = self.units(block)
         predictors = self.predictors(coordinates, designs, len(weights))
-        scale = jax.vmap(self.unit_values)(predictors, varying)["scale"]
+        scale = over_units(
+            lambda _, *own: self.unit_values(*own)["scale"], None, predictors, varying
+        )
         return weights, self.precision(columns[1], scale), designs.get("loc")
 
     def results(self, coordinates: Array) -> Tree:

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._numerics.backend import is_eager, xp
 from .._numerics.pytree import Array
-from .._numerics.staging import fetch, is_eager, namespace
+from .._numerics.staging import fetch
 from .._numerics.units import Rows, overview, take_units
 from ..data.base import Data
 from .pilot import usable_weights
@@ -42,7 +43,7 @@ class Sample(NamedTuple):
     @classmethod
     def of(cls, weights: Array, size: int) -> "Sample":
         """Rows without weight have no effect on it."""
-        uniform = spread_evenly(namespace().cumsum(weights > 0))
+        uniform = spread_evenly(xp.cumsum(weights > 0))
         order = largest(weights / uniform, size + 1)
         index, last = order[:size], order[-1]
         inflation = (len(order) > size) * (weights[last] > 0) / uniform[last]
@@ -50,7 +51,7 @@ class Sample(NamedTuple):
 
     def rows(self, rows: Rows) -> Rows:
         """With weights whose sums are unbiased."""
-        xp, (columns, weights) = namespace(), take_units(rows, self.index)
+        columns, weights = take_units(rows, self.index)
         least = xp.where(self.inflation > 0, take_units(rows, self.runner_up[None]).weights[0], 0.0)
         least *= self.inflation
         return Rows(
@@ -67,7 +68,7 @@ def draw_sample(model: Data, rows: Rows, total_weight: Array) -> Rows:
 
 def _medians(values: Array, observed: Array, default: float) -> Array:
     """The lower median of each column's observed values."""
-    xp, count = namespace(), observed.sum(axis=0)
+    count = observed.sum(axis=0)
     ordered = xp.sort(xp.where(observed, values, jnp.inf), axis=0)
     middle = xp.take_along_axis(ordered, xp.maximum(count - 1, 0)[None] // 2, axis=0)[0]
     return xp.where(count > 0, middle, default)

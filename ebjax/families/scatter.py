@@ -19,9 +19,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._numerics import progress
+from .._numerics.backend import is_eager, xp
 from .._numerics.pytree import Array, Tree
 from .._numerics.special import exp
-from .._numerics.staging import bincount, compiled, fetch, is_eager, namespace, round_up
+from .._numerics.staging import bincount, compiled, fetch, round_up
 from .._numerics.triangular import applied, diagonal, gram, whitener
 from .._numerics.units import Rows, fold_units, map_units, take_units
 from ..data import MultivariateNormalData
@@ -70,7 +71,7 @@ def _distances(model: MultivariateNormalData, rows: Rows, atoms: Array) -> Array
 
 
 def _mean_distance(distances: Array, weights: Array, dimension: int) -> Array:
-    return weights @ namespace().minimum(distances, 2 * _remote(dimension)) / weights.sum()
+    return weights @ xp.minimum(distances, 2 * _remote(dimension)) / weights.sum()
 
 
 def _traverse(
@@ -93,7 +94,6 @@ _farthest_first = compiled(_traverse)
 
 
 def _cycled(sample: Sample, start: int, stop: int) -> Array:
-    xp = namespace()
     return sample.index[xp.arange(start, stop) % xp.maximum(sample.usable.sum(), 1)]
 
 
@@ -122,7 +122,7 @@ def choose_seeds(
     model: MultivariateNormalData, rows: Rows, size: int | None
 ) -> tuple[Seeds, Array]:
     """The seeds, and whether they are too few. With no `size`, concrete data choose it."""
-    xp, dimension = namespace(), rows.columns[0].shape[1]
+    dimension = rows.columns[0].shape[1]
     progress.begin("placing the atoms", rows.size)
     weights = fetch(usable_weights(model, rows))
     sample = Sample.of(weights, max(SAMPLE_SIZE, size or 0))
@@ -175,7 +175,7 @@ class _Swarm(NamedTuple):
 
 
 def _em_step(model: MultivariateNormalData, rows: Rows, pace: Array, state: _Swarm) -> _Swarm:
-    xp, (atoms, masses, move, growth), (size, d) = namespace(), state, state.atoms.shape
+    (atoms, masses, move, growth), (size, d) = state, state.atoms.shape
     zero, shared = xp.zeros((1 + d + d * d, size)), (model, atoms, masses)
     options = {"merge": operator.add, "width": size, "keep": False, "plain": True}
     sums = fold_units(_add_pulls, shared, zero, rows, **options)[0].T
@@ -191,7 +191,6 @@ def _em_step(model: MultivariateNormalData, rows: Rows, pace: Array, state: _Swa
 
 def grow_atoms(model: MultivariateNormalData, rows: Rows, seeds: Seeds) -> Array:
     """The (M, d) atoms, as a differentiable function of the rows."""
-    xp = namespace()
     sample, index, extra, unsampled = jax.tree.map(lambda a: xp.asarray(a), seeds)
     sample = sample._replace(index=sample.index.astype(int), runner_up=sample.runner_up.astype(int))
     further = take_units(rows, extra.astype(int))

@@ -7,9 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._numerics.arrays import Check, passes, raise_first
+from .._numerics.backend import is_eager, xp
+from .._numerics.broadcasting import over_units
+from .._numerics.host import portable
 from .._numerics.precision import in_float64
 from .._numerics.pytree import Array, Tree
-from .._numerics.staging import branch, is_eager, namespace
+from .._numerics.staging import branch
 from .._numerics.units import Rows, map_units, resident
 from ..data.base import Data
 from ..data.normal import NormalData
@@ -43,8 +46,11 @@ class Marginal(Terms):
 
     def by_unit(self, coordinates: Array, block: Rows) -> tuple[Array, Array]:
         columns, weights = self.model._screened(block)
-        law = self.law(coordinates)
-        return weights, jax.vmap(lambda *row: log_marginal(law, self.model, *row))(*columns)[None]
+
+        def one(law: Law, *row: Array) -> Array:
+            return log_marginal(law, self.model, *row)
+
+        return weights, over_units(one, self.law(coordinates), *columns, axis=-1)[None]
 
 
 class Plan(NamedTuple):
@@ -82,7 +88,7 @@ class SmoothFamily(Family):
         return maximise(plan.objective, plan.sample, plan.starts, plan.init, tol, solver)
 
     def _fit(self, data: Data, init: Tree, tol: Array, *, solver: Solver) -> Fitted:
-        xp, rows = namespace(), resident(data._rows())
+        rows = resident(data._rows())
         seen = survey(data, rows, constants=False)
         plan = self._plan(data, rows, seen, init, solver)
         valid = ~seen.invalid & (tol >= 0) & passes(plan.checks)
@@ -128,7 +134,7 @@ class SmoothFamily(Family):
         bad = map_units(_undefined, (terms, coordinates), objective.rows, terms.width)
         cause = (
             "has a likelihood whose first or second derivative is NaN or infinite; keep infinities "
-            "and logs of 0 out of both branches of each jnp.where, or use families.NPMLE"
+            "and logs of 0 out of both branches of each xp.where, or use families.NPMLE"
         )
         raise_first([Check(np.asarray(bad), "data", cause)])
 
@@ -136,6 +142,7 @@ class SmoothFamily(Family):
         return "has a likelihood that is NaN, infinite, or zero under every prior of this family"
 
 
+@portable
 def _impossible(shared: Tree, block: Rows) -> Array:
     weights, values = shared[0].by_unit(shared[1], block)
     return (weights > 0) & ~(abs(values[0]) < np.inf)

@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 
 from .. import dist
 from .._numerics.arrays import Check
+from .._numerics.backend import xp
 from .._numerics.pytree import Array
-from .._numerics.staging import namespace
 from ..data import Data
 from ..dist.blend import blend
 from ..dist.exponential import HalfLine
@@ -27,7 +27,6 @@ def _excess_sd(guide: Pilot, loc: Array, spread: Array) -> Array:
 
     It is at least its own standard error, since a fit can find signal as faint as that.
     """
-    xp = namespace()
     signal = 1 / (1 + (guide.errors / spread) ** 2)
     weights = guide.shares * signal
     excess = (weights * (signal * ((guide.estimates - loc) / spread) ** 2 + signal - 1)) @ xp.ones(
@@ -58,7 +57,7 @@ class _SpikeAndSlab(Parametric):
 
     def _prior(self, loc: Array, pi0: tuple[Array, Array], scale: Array) -> dist.Mixture:
         components = dist.PointMass._unchecked(loc), self._slab._unchecked(loc, abs(scale))
-        return dist.Mixture._unchecked(namespace().stack(pi0, axis=-1), components)
+        return dist.Mixture._unchecked(xp.stack(pi0, axis=-1), components)
 
     def _parameters_of(self, prior: Any) -> Values | None:
         parts: Any = prior._listed() if isinstance(prior, dist.Mixture) else ()
@@ -72,7 +71,7 @@ class _SpikeAndSlab(Parametric):
 
     def _candidates(self, guide: Pilot) -> Values:
         """No slab, then a ladder of scales, and if `loc` is free, places for the spike."""
-        xp, centre = namespace(), guide.centre() if self.loc is None else self.loc
+        centre = guide.centre() if self.loc is None else self.loc
         spreads, first = (
             guide.spreads(centre, _SCALE_RUNGS)[:, None],
             xp.arange(_SCALE_RUNGS)[:, None] == 0,
@@ -104,7 +103,6 @@ class _SpikeAndSlab(Parametric):
 
     def _places(self, guide: Pilot) -> tuple[Array, Array, Array]:
         """Each with the scale that explains the rest of the data's spread about it."""
-        xp = namespace()
         crowds = guide.quantiles(xp.linspace(1e-9, 1, _CROWDS))
         precise = xp.argsort(guide.errors)[:_PRECISE_UNITS]
         precise = xp.where(guide.shares[precise] > 0, guide.estimates[precise], crowds[0])
@@ -119,7 +117,6 @@ class _SpikeAndSlab(Parametric):
         """A slab of scale 0 is the spike again."""
         if self.pi0 is not None or self.scale is not None:
             return coordinates, flat
-        xp = namespace()
         null = (coordinates["scale"] == 0) | (coordinates["pi0"] % 2 == 0)
         settled = {"pi0": xp.where(null, 0.0, coordinates["pi0"])}
         return coordinates | settled, flat | {

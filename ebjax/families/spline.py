@@ -1,12 +1,12 @@
 """The natural cubic spline basis of the g-model. Its penalty depends on this choice of basis."""
 
+from .._numerics.backend import xp
 from .._numerics.pytree import Array
-from .._numerics.staging import namespace
 
 
 def _b_splines(x: Array, knots: Array, derivative: int) -> Array:
     """Cubic B-splines at `x` in [0, 1], by the Cox–de Boor recursion."""
-    xp, x = namespace(), x[:, None]
+    x = x[:, None]
     left, right = knots[:-1], knots[1:]
     values = 1.0 * ((left <= x) & ((x < right) | ((right == 1) & (left < 1))))
     for degree in (1, 2, 3):
@@ -21,7 +21,6 @@ def _b_splines(x: Array, knots: Array, derivative: int) -> Array:
 
 def natural_spline_basis(grid: Array, df: int) -> Array:
     """Of shape (M, df), with columns of mean 0 and length 1."""
-    xp = namespace()
     x = (grid - grid.min()) / (grid.max() - grid.min())
     knots = xp.concatenate([xp.zeros(4), xp.quantile(x, xp.arange(1, df) / df), xp.ones(4)])
     # The combinations without an intercept that are straight at both ends.

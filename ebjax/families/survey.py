@@ -4,13 +4,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from .._numerics import progress
+from .._numerics.backend import is_eager, where, xp
 from .._numerics.pytree import Array, Tree
 from .._numerics.special import log
-from .._numerics.staging import is_eager, namespace
 from .._numerics.units import Rows, fold_units
 from ..data.base import Data, ScaledData
 from ..solvers.compression import Frame
@@ -32,16 +31,14 @@ class Survey(NamedTuple):
     @property
     def noise(self) -> Array:
         """A typical standard error: their geometric mean, or 0 for a model without a scale."""
-        xp = namespace()
         return xp.nan_to_num(xp.exp(self.log_width / self.total_weight))
 
     @property
     def single(self) -> Array:
-        return namespace().maximum(self.units, self.total_weight) <= 1
+        return xp.maximum(self.units, self.total_weight) <= 1
 
     def shortfall(self, model: Data) -> Array:
         """The status of a family that is free to give the prior any centre and spread."""
-        xp = namespace()
         shown = model._shows_spread(self.finest) | (self.low == self.high)
         status = xp.where(shown, Status.OK, Status.UNIDENTIFIED)
         return xp.where(self.single, Status.SINGLE_UNIT, status)
@@ -53,7 +50,6 @@ class Survey(NamedTuple):
 
     @property
     def frame(self) -> Frame:
-        xp = namespace()
         span = self.high - self.low
         anchored = self.anchored
         unit = xp.where(span > 0, span, self.finest)
@@ -65,43 +61,48 @@ def locate(model: ScaledData, block: Rows) -> tuple[Rows, Array, Array, Array]:
     return block, *model._locate(*block.columns), model._kind(*block.columns)
 
 
+def _joins() -> Tree:
+    return xp.logical_or, *[xp.add] * 4, *[xp.minimum, xp.maximum] * 2
+
+
 def _merge(a: Survey, b: Survey) -> Survey:
-    xp = namespace()
-    joins = xp.logical_or, *[xp.add] * 4, *[xp.minimum, xp.maximum] * 2
-    return Survey(*(join(x, y) for join, x, y in zip(joins, a, b, strict=True)))
+    return Survey(*(join(x, y) for join, x, y in zip(_joins(), a, b, strict=True)))
 
 
-def _combined(a: Tree, b: Tree) -> Tree:
-    return tuple(_merge(Survey(*a), Survey(*b)))
+def _reduced(each: Tree) -> Tree:
+    """XLA reads the rows once for all the columns."""
+    if is_eager():
+        return [join.reduce(column) for join, column in zip(_joins(), each, strict=True)]
+    return jax.lax.reduce(each, tuple(_nothing()), lambda *both: tuple(_merge(*both)), (0,))
 
 
 @dataclass(frozen=True)
 class _Accumulate:
     constants: bool
+    portable = True
 
     def __call__(self, model: Data, seen: Survey, block: Rows) -> tuple[Survey, None]:
         block, real = Rows(block.columns[0], block.weights), block.columns[1]
         invalid = model._invalid(block, fitting=True) & real  # Padding need not be valid.
         columns, weights = model._screened(block)
         counted = weights > 0
-        peaks = jnp.where(counted, weights * model._log_peak(*columns), 0.0)
+        peaks = where(counted, weights * model._log_peak(*columns), 0.0)
         scaled = isinstance(model, ScaledData)
         position, width = model._locate(*columns) if isinstance(model, ScaledData) else (0.0, 1.0)
         extremes = [
-            jnp.where(counted, values, nothing)
+            where(counted, values, nothing)
             for values in (position, width)
-            for nothing in (jnp.inf, -jnp.inf)
+            for nothing in (xp.inf, -xp.inf)
         ]
         each = (
             invalid,
             weights,
             1.0 * counted,
-            peaks if self.constants else jnp.zeros_like(weights),
-            jnp.where(counted, weights * log(width), 0.0) if scaled else jnp.nan * weights,
+            peaks if self.constants else xp.zeros_like(weights),
+            where(counted, weights * log(width), 0.0) if scaled else xp.nan * weights,
             *extremes,
         )
-        block_seen = jax.lax.reduce(each, tuple(_nothing()), _combined, (0,))
-        return _merge(seen, Survey(*block_seen)), None
+        return _merge(seen, Survey(*_reduced(each))), None
 
 
 def _nothing() -> Survey:
@@ -116,7 +117,7 @@ def survey(data: Data, rows: Rows, *, constants: bool = True) -> Survey:
     """
     progress.begin("checking", rows.size)
     step = _Accumulate(constants)
-    rows = rows._replace(columns=(rows.columns, namespace().broadcast_to(True, rows.size)))
+    rows = rows._replace(columns=(rows.columns, xp.broadcast_to(True, rows.size)))
     seen, _ = fold_units(
         step, data._model(), _nothing(), rows, merge=_merge, keep=False, plain=True
     )

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import jax.numpy as jnp
-
+from .._numerics.backend import is_eager, xp
+from .._numerics.derivatives import expanded
 from .._numerics.pytree import Array, Tree
-from .._numerics.staging import namespace
 from .._numerics.units import Rows
 from ..dist.law import Law
-from ..solvers.objective import Terms, expanded
+from ..solvers.objective import Terms
 from .links import Link
 from .pilot import sample_limit
 from .smooth import Marginal
@@ -19,6 +18,10 @@ Values = dict[str, Tree]
 class ParametricTerms(Marginal):
     family: Any
     links: dict[str, Link]
+
+    @property
+    def _portable(self) -> bool:  # type: ignore[override]
+        return self.width == 1 and self.model._portable and self.family._portable
 
     @property
     def usual_rows(self) -> int:  # type: ignore[override]
@@ -40,9 +43,15 @@ class ParametricTerms(Marginal):
     def law(self, coordinates: Array) -> Law:
         return self.family._law(**self.inner(coordinates))
 
+    def sums_at(self, candidates: Array, block: Rows) -> Array:
+        """Each of these laws' components has numbers for fields, so candidates broadcast."""
+        if is_eager() and type(self) is ParametricTerms and candidates.size:
+            return self.sums(candidates.T, block).T
+        return super().sums_at(candidates, block)
+
     def coordinates(self, values: Values) -> Array:
         """From parameters as users give them, along a new last axis."""
-        xp, free = namespace(), self.family._free()
+        free = self.family._free()
         shape = xp.broadcast_shapes(*map(xp.shape, values.values()))
         own = [self.links[name].coordinate(xp.asarray(values[name])) for name in free]
         return stacked([xp.broadcast_to(coordinate, shape) for coordinate in own], shape)
@@ -58,7 +67,7 @@ class ParametricTerms(Marginal):
     def precisions(self, coordinates: Array, block: Rows) -> tuple[Array, Array, Array]:
         """For a normal prior and data: weights, relative precisions, and the design of `loc`."""
         (_, se), weights = self.model._screened(block)
-        return weights, self.precision(se, self.inner(coordinates)["scale"]), jnp.ones((len(se), 1))
+        return weights, self.precision(se, self.inner(coordinates)["scale"]), xp.ones((len(se), 1))
 
     def results(self, coordinates: Array) -> Tree:
         inner = self.inner(coordinates)
@@ -72,6 +81,9 @@ class Restricted(Terms):
     finished, generic = True, False
     inner: ParametricTerms
 
+    # A determinant of several rows is left to JAX.
+    _portable = property(lambda self: self.inner._portable and self.count == 2)
+
     @property
     def count(self) -> int:  # type: ignore[override]
         return 1 + self.inner.sizes()["loc"] ** 2
@@ -84,31 +96,27 @@ class Restricted(Terms):
         return ((design.T * (weights * precision)) @ design).ravel()
 
     def sums(self, coordinates: Array, block: Rows) -> Array:
-        return jnp.append(
-            self.inner.sums(coordinates, block), self._information(coordinates, block)
-        )
+        return xp.append(self.inner.sums(coordinates, block), self._information(coordinates, block))
 
     def derivatives(self, coordinates: Array, block: Rows, order: int) -> Tree:
         """The information is constant in the coefficients of `loc`, which come first."""
         size = self.inner.sizes()["loc"]
         information = expanded(
-            lambda rest: self._information(jnp.append(coordinates[:size], rest), block),
+            lambda rest: self._information(xp.concatenate([coordinates[:size], rest]), block),
             coordinates[size:],
             order,
         )
         pairs = zip(self.inner.derivatives(coordinates, block, order), information, strict=True)
         return tuple(
-            jnp.concatenate([own, jnp.pad(part, [(0, 0), *[(size, 0)] * (part.ndim - 1)])])
+            xp.concatenate([own, xp.pad(part, [(0, 0), *[(size, 0)] * (part.ndim - 1)])])
             for own, part in pairs
         )
 
     def finish(self, coordinates: Array, sums: Array) -> Array:
         size = self.inner.sizes()["loc"]
         if size == 1:
-            return sums[0] - jnp.log(sums[1]) / 2
-        return (
-            sums[0] - jnp.log(jnp.diagonal(jnp.linalg.cholesky(sums[1:].reshape(size, size)))).sum()
-        )
+            return sums[0] - xp.log(sums[1]) / 2
+        return sums[0] - xp.log(xp.diagonal(xp.linalg.cholesky(sums[1:].reshape(size, size)))).sum()
 
     def nearest_boundary(self, coordinates: Array) -> Array:
         return self.inner.nearest_boundary(coordinates)
@@ -118,5 +126,4 @@ class Restricted(Terms):
 
 
 def stacked(arrays: list[Array], shape: tuple[int, ...] = ()) -> Array:
-    xp = namespace()
     return xp.stack(arrays, axis=-1) if arrays else xp.zeros((*shape, 0))

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from .._numerics.arrays import Check, as_array, as_number, passes, raise_first
+from .._numerics.backend import is_eager, is_traced, xp
 from .._numerics.pytree import Array, Record, Tree
-from .._numerics.staging import is_eager, is_traced, namespace
 from .._numerics.units import MANY_ROWS, Rows, resident
 from ..data.base import Data
 from ..dist import Distribution, Mixture, Normal, Uniform
@@ -90,7 +90,7 @@ class _AroundMode(MixtureFamily):
     def _find_mode(
         self, weighing: Weighing, ladder: Ladder, sample: Rows, places: Array, init: Tree
     ) -> tuple[Array, driver.Outcome]:
-        xp, tol, total = namespace(), weighing.tol, weighing.seen.total_weight
+        tol, total = weighing.tol, weighing.seen.total_weight
 
         def at(weighing: Weighing, loc: Array, init: Tree = None) -> Tree:
             outcome = self._solve(weighing, ladder, loc, init)
@@ -110,7 +110,7 @@ class _AroundMode(MixtureFamily):
         return loc, outcome._replace(converged=outcome.converged & ~stalled, status=status)
 
     def _fit(self, data: Data, init: Tree, tol: Array, *, solver: MixtureSolver) -> Fitted:
-        xp, model, rows = namespace(), data._model(), resident(data._rows())
+        model, rows = data._model(), resident(data._rows())
         checks = self._checks() + self._model_checks(model)
         seen = survey(data, rows)
         weighing = Weighing(model, rows, seen, solver, tol, ~seen.invalid & passes(checks))

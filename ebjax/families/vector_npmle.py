@@ -3,8 +3,9 @@
 from typing import Any
 
 from .._numerics.arrays import Check, as_array, passes
+from .._numerics.backend import xp
 from .._numerics.pytree import Array, Record, Tree
-from .._numerics.staging import bincount, branch, fetch, namespace
+from .._numerics.staging import bincount, branch, fetch
 from .._numerics.units import Rows, map_units, resident
 from ..data.base import FAR_LOG_KERNEL, Data
 from ..dist import Distribution
@@ -44,7 +45,7 @@ class VectorNPMLE(MixtureFamily):
         return prior
 
     def _fit(self, data: Data, init: Tree, tol: Array, *, solver: MixtureSolver) -> Fitted:
-        xp, rows = namespace(), resident(data._rows())
+        rows = resident(data._rows())
         model: Any = data._model()
         seen = survey(data, rows)
         atoms, seeds, coarse = self.atoms, None, xp.asarray(False)

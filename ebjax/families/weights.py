@@ -1,19 +1,18 @@
 """What every family of mixture weights does around its solver."""
 
 from functools import partial
-from typing import Any, NamedTuple
-
-import jax
-import jax.numpy as jnp
+from typing import Any, ClassVar, NamedTuple
 
 from .._numerics.arrays import as_array
+from .._numerics.backend import where, xp
+from .._numerics.broadcasting import over_components, over_units
 from .._numerics.pytree import Array, Record, Tree
-from .._numerics.staging import namespace
+from .._numerics.staging import shapes_of
 from .._numerics.units import Rows
 from ..data.base import FAR_LOG_KERNEL, Data, ScaledData
 from ..dist import Distribution
 from ..dist.law import Component
-from ..posterior.update import update_component
+from ..posterior.update import component_marginal, has_closed_form
 from ..solvers import EM, Newton, compression, driver
 from ..solvers.mixture import Likelihood, MixtureSolver, Problem
 from ..solvers.sensitivity import Solved
@@ -27,19 +26,27 @@ class ComponentLikelihood(Record):
     """Components that differ in one number. They come as those numbers, and which are in use."""
 
     costly = True
+    kind: ClassVar[type[Component]]
     model: Data
+
+    _portable = property(
+        lambda self: self.model._portable and has_closed_form(self.model, self.kind)
+    )
 
     def component(self, value: Array) -> Component:
         raise NotImplementedError
 
     def __call__(self, components: Tree, block: Rows) -> tuple[Array, Array]:
-        (values, live), (columns, weights) = components, self.model._screened(block)
+        columns, weights = self.model._screened(block)
 
-        def log_kernels(*row: Array) -> Array:
-            each = jax.vmap(lambda v: update_component(self.component(v), self.model, *row)[0])
-            return jnp.where(live, each(values) - self.model._log_peak(*row), -jnp.inf)
+        def log_kernels(components: Tree, *row: Array) -> Array:
+            values, live = components
+            each = over_components(
+                lambda value: component_marginal(self.component(value), self.model, *row), values
+            )
+            return where(live, each - self.model._log_peak(*row), -xp.inf)
 
-        return weights, jax.vmap(log_kernels)(*columns)
+        return weights, over_units(log_kernels, components, *columns)
 
 
 class Weighing(NamedTuple):
@@ -70,7 +77,7 @@ class Weighing(NamedTuple):
             compress = partial(compression.by_members, problem)
         if extra_nulls is not None:
             total = seen.total_weight + extra_nulls
-            penalty = namespace().arange(problem.width) == null, extra_nulls
+            penalty = xp.arange(problem.width) == null, extra_nulls
             problem, tol = (
                 problem._replace(total_weight=total, penalty=penalty),
                 tol * seen.total_weight / total,
@@ -87,7 +94,7 @@ class Weighing(NamedTuple):
         self, outcome: driver.Outcome, layout: Layout, fault: Array, context: Tree, **place: Array
     ) -> Fitted:
         """`fault` is the status if the solver has converged."""
-        status = namespace().where(outcome.converged, fault, outcome.status)
+        status = xp.where(outcome.converged, fault, outcome.status)
         coordinates, optimum = weight_optimum(outcome.weights, outcome.converged, context, **place)
         results = layout.results(coordinates[0], outcome.weights)
         solved = Solved(coordinates, outcome.log_likelihood + self.seen.log_peak, results)
@@ -117,6 +124,6 @@ class MixtureFamily(Family):
             return None if init is None else as_array("init", init)
         if init._units() is not None:
             raise ValueError("init must be one prior, not one for each unit")
-        if jax.eval_shape(self._masses, init) is None:
+        if shapes_of(self._masses, init) is None:
             raise ValueError(f"init must be a prior of {type(self).__name__}, not {init!r}")
         return init

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from .._numerics.backend import is_traced, running
 from .._numerics.pytree import Array, Tree
-from .._numerics.staging import is_traced, running
 from ..data import BinomialData, Data, NormalData, PoissonData, StudentData, VarianceData
 from ..data.base import _any, _is_nan
 from ..data.multivariate import MultivariateNormalData

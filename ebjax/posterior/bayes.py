@@ -11,17 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._numerics.arrays import Check, raise_first
+from .._numerics.backend import constant, is_eager, where, xp
+from .._numerics.broadcasting import over_units
 from .._numerics.columns import derived
+from .._numerics.host import runs_on_host
 from .._numerics.pytree import Array, Tree
 from .._numerics.roughness import Integrand, rough_points
-from .._numerics.staging import (
-    compiled,
-    fetch,
-    is_eager,
-    namespace,
-    round_up,
-    with_capacity,
-)
+from .._numerics.staging import compiled, fetch, round_up, with_capacity
 from .._numerics.trapezoid import Hasty
 from .._numerics.units import MANY_ROWS, Rows, fold_units, map_units, take_units
 from ..data.base import Data, ScaledData
@@ -40,7 +36,6 @@ _ADAPTIVE_NODES = 2**11
 
 
 def _sorted_if_discrete(prior: Distribution) -> Distribution:
-    xp = namespace()
     if isinstance(prior, PointMass):
         return Discrete._unchecked(prior.loc[..., None], xp.ones(1))
     if not isinstance(prior, Discrete):
@@ -76,10 +71,17 @@ def core_of(prior: Distribution) -> Any:
 
 
 def _on_support(
-    whole: Distribution, units: int, run: Callable[[Distribution], T], fitted: bool
+    whole: Distribution,
+    units: int,
+    run: Callable[[Distribution], T],
+    fitted: bool,
+    on_host: bool = False,
 ) -> T:
-    """`run` on the prior without most of the atoms or components that have no mass."""
-    xp, prior = namespace(), core_of(whole)
+    """`run` on the prior without most of the atoms or components that have no mass.
+
+    A run that is `on_host` compiles nothing, and so can have any number of them.
+    """
+    prior = core_of(whole)
     discrete = isinstance(prior, Discrete)
     stacked = discrete or (isinstance(prior, Mixture) and not isinstance(prior.components, tuple))
     if prior is None or not stacked or prior._units() is not None:
@@ -92,6 +94,8 @@ def _on_support(
 
     if is_eager():
         held = int(np.count_nonzero(prior.weights))
+        if on_host:
+            return trimmed(max(held, 1))
         # A large pass is worth compiling for nearly its exact width.
         return trimmed(
             round_up(held, 32 if discrete else 8) if units < MANY_ROWS else held + -held % 4
@@ -99,7 +103,7 @@ def _on_support(
     if units < _MANY_TRACED_UNITS:
         return run(whole)
     # Weights that a fit left at 0 stay there as its inputs move.
-    needed = _atoms_that_matter(jax.lax.stop_gradient(prior.weights) if fitted else prior.weights)
+    needed = _atoms_that_matter(constant(prior.weights) if fitted else prior.weights)
     return with_capacity(
         needed,
         _likely_support(len(prior.weights)),
@@ -115,7 +119,7 @@ def _unsuitable_atoms(prior: Discrete, model: Data) -> Check:
 
 def leaves_domain(law: Law, model: Data) -> Array:
     if isinstance(law, Discrete):
-        return _unsuitable_atoms(law, model).failed.any()
+        return _unsuitable_atoms(law, model).failed.any(axis=0)
     low, high = law._support()
     return (low < model._domain[0]) | (high > model._domain[1])
 
@@ -123,12 +127,16 @@ def leaves_domain(law: Law, model: Data) -> Array:
 def cost_of(law: Law, model: Data) -> int:
     """About how many values one unit's update holds. `law` may be abstract."""
     if isinstance(law, Discrete):
-        return law.atoms.shape[-1]
+        return law.atoms.shape[0]
     return sum(
-        group.weights.size
-        * (1 if has_closed_form(model, type(group.components)) else QUADRATURE_WIDTH)
+        group.size * (1 if has_closed_form(model, type(group.components)) else QUADRATURE_WIDTH)
         for group in groups_of(law)
     )
+
+
+def _is_closed(law: Law, model: Data) -> bool:
+    groups = () if isinstance(law, Discrete) else groups_of(law)
+    return all(has_closed_form(model, type(group.components)) for group in groups)
 
 
 def _tiers(law: Law, model: Data, shared: Tree) -> Iterator[tuple[bool, Tree]]:
@@ -143,7 +151,7 @@ def _tiers(law: Law, model: Data, shared: Tree) -> Iterator[tuple[bool, Tree]]:
             yield guarded, Hasty._unchecked(shared, None) if integrating else shared
     elif integrating:
         kinds = [type(group.components) for group in groups_of(law)]
-        if all(has_closed_form(model, kind) for kind in kinds):
+        if _is_closed(law, model):
             if all(map(covers_the_line, kinds)) and not shared.probes.size:
                 yield True, Hasty._unchecked(shared, None)
             if (breaks := rough_points(shared)) is not None:
@@ -167,6 +175,7 @@ class FromMarginal:
     """The posterior mean as `rule(log_marginal, model, *row)`."""
 
     rule: Callable[..., Array]
+    portable = True
 
 
 @dataclass(frozen=True)
@@ -174,6 +183,7 @@ class FromUnit:
     """`rule(unit, prior, model, row, informative, own argument, shared argument)`."""
 
     rule: Callable[..., Tree]
+    portable = True
 
 
 Summary = LawSummary | FromMarginal | FromUnit | None
@@ -184,31 +194,37 @@ class _Kernel:
     summary: Summary
     guarded: bool
     checked: bool  # whether the input is already known to be valid
+    portable: bool
 
     def __call__(self, shared: Tree, block: Rows) -> Summaries:
         model, common, argument = shared
         rows, varying, own = block.columns
-        columns, usable = model._screened(Rows(rows.columns, jnp.ones(block.size)))
+        columns, usable = model._screened(Rows(rows.columns, xp.ones(block.size)))
 
-        def one(row: Tree, informative: Array, invalid: Array, varying: Tree, own: Tree) -> Tree:
-            source = common
-            if not self.checked:
-                # A failed fit's NaN must not reach shared data through a cotangent of 0.
-                failed = [jnp.isnan(leaf).any() for leaf in jax.tree.leaves(common)]
-                invalid |= jnp.asarray([False, *failed]).any()
-                source = jax.tree.map(lambda leaf: jnp.where(jnp.isnan(leaf), 0.5, leaf), common)
-            prior = _prior_of(source, varying)
-            invalid |= not self.checked and prior._is_invalid()
-            # A discrete prior is sorted already.
-            law = prior if isinstance(common, Discrete) else prior._law_for(model, row, informative)
+        invalid = model._invalid(rows, fitting=False)
+        if not self.guarded:  # A row that cannot be fitted has an unbounded kernel.
+            invalid = invalid | model._invalid(Rows(columns, usable), fitting=True)
+        presorted = isinstance(common, Discrete)
+        if not self.checked:
+            # A failed fit's NaN must not reach shared data through a cotangent of 0.
+            failed = [xp.isnan(leaf).any() for leaf in jax.tree.leaves(common)]
+            invalid = invalid | xp.asarray([False, *failed]).any()
+            common = jax.tree.map(lambda leaf: where(xp.isnan(leaf), 0.5, leaf), common)
+        common, varying = _for_block(common, varying)
+
+        def one(shared: Tree, row: Tree, informative: Array, invalid: Array, *rest: Tree) -> Tree:
+            (common, argument), (varying, own) = shared, rest
+            prior = _prior_of(common, varying)
+            invalid = invalid if self.checked else invalid | prior._is_invalid()
+            law = prior if presorted else prior._law_for(model, row, informative)
             assert isinstance(law, Law)
             unit = update(law, model, row, informative, guarded=self.guarded)
             far = unit.far if isinstance(model, ScaledData) else _far(law, model, row) & informative
             faults = INVALID * invalid + IMPOSSIBLE * unit.impossible + FAR * far
-            faults += UNSUITABLE * leaves_domain(law, model)
+            faults = faults + UNSUITABLE * leaves_domain(law, model)
             if isinstance(self.summary, FromMarginal):
                 value = self.summary.rule(partial(log_marginal, law, model), model, *row)
-                value = jnp.where(informative, value, law._moments()[0])
+                value = where(informative, value, law._moments()[0])
             elif isinstance(self.summary, FromUnit):
                 value = self.summary.rule(unit, prior, model, row, informative, own, argument)
             else:
@@ -217,12 +233,9 @@ class _Kernel:
                     if self.summary
                     else unit.log_marginal
                 )
-            return Summaries(value, faults.astype(jnp.int8))
+            return Summaries(value, xp.asarray(faults).astype(xp.int8))
 
-        invalid = model._invalid(rows, fitting=False)
-        if not self.guarded:  # A row that cannot be fitted has an unbounded kernel.
-            invalid |= model._invalid(Rows(columns, usable), fitting=True)
-        return jax.vmap(one)(columns, usable > 0, invalid, varying, own)
+        return over_units(one, (common, argument), columns, usable > 0, invalid, varying, own)
 
 
 def _far(law: Law, model: Data, row: Tree) -> Array:
@@ -231,17 +244,50 @@ def _far(law: Law, model: Data, row: Tree) -> Array:
         return lies_beyond(model, law.atoms, law.weights > 0, 0.0, *row)
     low, high = law._support()
     nearest = likelihood_peak(model, (low, high), *row)[0]
-    beyond = lies_beyond(model, nearest[None], jnp.ones(1, bool), 0.0, *row)
-    return beyond & ((low > -jnp.inf) | (high < jnp.inf))
+    beyond = lies_beyond(model, nearest[None], xp.ones(1, bool), 0.0, *row)
+    return beyond & ((low > -xp.inf) | (high < xp.inf))
 
 
 def _prior_of(common: Distribution, varying: list[Array]) -> Distribution:
     return common._given(*varying) if isinstance(common, Conditional) else common._joined(varying)
 
 
-@compiled
+def _for_block(common: Distribution, varying: list[Array]) -> tuple[Distribution, list[Array]]:
+    """On NumPy, a rule reads the block's table of covariates at once."""
+    tabular = is_eager() and isinstance(common, Conditional)
+    return _prior_of(common, varying)._split() if tabular else (common, varying)
+
+
 def _first_law(common: Distribution, varying: list[Array]) -> Law:
-    return _prior_of(common, [jnp.zeros(leaf.shape[1:]) for leaf in varying])._law()
+    return _prior_of(common, varying)._law()
+
+
+_traced_law = compiled(_first_law)
+
+
+def law_like(prior: Distribution, data: Data) -> Law:
+    """A law with the kinds and numbers of components that each unit's has."""
+    common, varying = _by_unit(prior, data)
+    if not runs_on_host(prior):
+        shapes = [jax.ShapeDtypeStruct(leaf.shape[1:], float) for leaf in varying]
+        return (
+            prior
+            if isinstance(prior, Law) and not varying
+            else _traced_law.eval_shape(common, shapes)
+        )
+    laws: list[Law] = []
+    common, varying = _for_block(common, [np.zeros((1, *leaf.shape[1:])) for leaf in varying])
+    over_units(
+        lambda common, own, _: laws.append(_first_law(common, own)), common, varying, np.ones(1)
+    )
+    return laws[0]
+
+
+def _by_unit(prior: Distribution, data: Data) -> tuple[Distribution, list[Array]]:
+    """The arguments of `_prior_of`, for all units."""
+    if isinstance(prior, Conditional):
+        return prior, [covariates_for(prior, data)]
+    return prior._split()
 
 
 def covariates_for(prior: Conditional, data: Data) -> Array:
@@ -255,14 +301,26 @@ def covariates_for(prior: Conditional, data: Data) -> Array:
     )
 
 
-def _add_marginals(shared: Tree, total: Array, block: Rows) -> tuple[Array, None]:
-    (model, prior), (columns, covariates) = shared, block.columns
-    columns, weights = model._screened(Rows(columns, block.weights))
+@dataclass(frozen=True)
+class _AddMarginals:
+    portable: bool
 
-    def one(row: Tree, covariates: list[Array]) -> Array:
-        return log_marginal(_prior_of(prior, covariates)._law_for(model, row, True), model, *row)
+    def __call__(self, shared: Tree, total: Array, block: Rows) -> tuple[Array, None]:
+        (model, prior), (columns, covariates) = shared, block.columns
+        columns, weights = model._screened(Rows(columns, block.weights))
+        common, varying = _for_block(prior, covariates)
 
-    return total + weights @ jnp.where(weights > 0, jax.vmap(one)(columns, covariates), 0.0), None
+        def one(common: Distribution, row: Tree, varying: list[Array]) -> Array:
+            return log_marginal(_prior_of(common, varying)._law_for(model, row, True), model, *row)
+
+        logs = over_units(one, common, columns, varying)
+        return total + weights @ where(weights > 0, logs, 0.0), None
+
+
+def _suits_host(summary: Summary, prior: Distribution, data: Data) -> bool:
+    written = summary is None or getattr(summary, "portable", False)
+    model = data._model()
+    return written and runs_on_host(prior, model) and _is_closed(law_like(prior, data), model)
 
 
 def total_log_marginal(prior: Distribution, data: Data) -> Array:
@@ -271,11 +329,13 @@ def total_log_marginal(prior: Distribution, data: Data) -> Array:
     covariates = [data.covariates] if isinstance(prior, Conditional) else []
     rows = rows._replace(columns=(rows.columns, covariates))
 
+    step = _AddMarginals(_suits_host(None, prior, data))
+
     def run(prior: Distribution) -> Array:
         options: Any = {"merge": operator.add, "width": 32, "keep": False, "in_cache": True}
-        return fold_units(_add_marginals, (model, prior), namespace().zeros(()), rows, **options)[0]
+        return fold_units(step, (model, prior), xp.zeros(()), rows, **options)[0]
 
-    return _on_support(prior, len(data), run, True)
+    return _on_support(prior, len(data), run, True, step.portable)
 
 
 def _put(index: np.ndarray, whole: np.ndarray, part: np.ndarray) -> np.ndarray:
@@ -303,15 +363,12 @@ def for_each_unit(
         if isinstance(prior, Discrete):
             raise_first([_unsuitable_atoms(prior, model)], "atom")
 
+    on_host = _suits_host(summary, prior, data)
+
     def run(prior: Distribution) -> Summaries:
         conditional = isinstance(prior, Conditional)
-        common, varying = (prior, [covariates_for(prior, data)]) if conditional else prior._split()  # type: ignore[arg-type]
-        every = Rows((rows, varying, own), namespace().broadcast_to(1.0, len(data)))
-        law: Any = prior
-        if not isinstance(prior, Law):
-            firsts = [jax.ShapeDtypeStruct((1, *leaf.shape[1:]), float) for leaf in varying]
-            law = _first_law.eval_shape(common, firsts)
-
+        (common, varying), law = _by_unit(prior, data), law_like(prior, data)
+        every = Rows((rows, varying, own), xp.broadcast_to(1.0, len(data)))
         found: Any = None
         index = None
         for guarded, argument in _tiers(law, model, shared):
@@ -319,7 +376,7 @@ def for_each_unit(
             if isinstance(argument, Hasty | Integrand) and not discrete:
                 cost *= argument.nodes if isinstance(argument, Hasty) else _ADAPTIVE_NODES
             part = map_units(
-                _Kernel(summary, guarded, checked=is_eager() and not conditional),
+                _Kernel(summary, guarded, is_eager() and not conditional, on_host),
                 (model, common, argument),
                 every if index is None else take_units(every, index),
                 cost,
@@ -337,7 +394,7 @@ def for_each_unit(
                 index = np.flatnonzero(left) if index is None else index[left]
         return found
 
-    summaries = _on_support(prior, len(data), run, fitted)
+    summaries = _on_support(prior, len(data), run, fitted, on_host)
     if is_eager() and summaries.flagged(UNSUITABLE).any():
         raise ValueError(f"prior: {model._outside_domain(type(prior).__name__)}")
     if is_eager() and summaries.flagged(INVALID).any():

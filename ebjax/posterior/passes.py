@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._numerics.arrays import Check, raise_first
+from .._numerics.backend import is_eager, xp
 from .._numerics.labels import shared_labels
 from .._numerics.precision import in_float64
 from .._numerics.pytree import Array, Tree
 from .._numerics.quadrature import MOST_MODES
-from .._numerics.staging import fetch, is_eager, namespace
+from .._numerics.staging import fetch
 from .._numerics.units import is_remote
 from .._numerics.warning import warn
 from ..data import BinomialData, MultivariateNormalData, PoissonData
@@ -99,9 +100,7 @@ def summarise(
 ) -> Tree:
     # Samples differ between equal rows, and cheaper summaries would not repay the sorting.
     data, places = _distinct(prior, data, own) if width == SEARCH_WIDTH else (data, None)
-    own = jax.tree.map(
-        lambda array: namespace().broadcast_to(array, (len(data), *array.shape[1:])), own
-    )
+    own = jax.tree.map(lambda array: xp.broadcast_to(array, (len(data), *array.shape[1:])), own)
     summaries = _mapper(data)(summary, prior, data, own, shared, width, fitted)
     if places is not None:
         summaries = jax.tree.map(lambda values: values[places], summaries)

@@ -1,14 +1,15 @@
 """From each unit's own error rate to that of the list which ends with it."""
 
+from .._numerics.backend import is_eager, xp
 from .._numerics.columns import derived
 from .._numerics.pytree import Array
-from .._numerics.staging import fetch, is_eager, namespace, placed
+from .._numerics.staging import fetch, placed
 from ..data.base import Data
 
 
 def list_rates(rates: Array, data: Data, outside: float = 1.0) -> Array:
     """`running_means` for each column of `rates`. A row without data is in no list: `outside`."""
-    xp, rows = namespace(), data._rows()
+    rows = data._rows()
     listed = fetch(derived(data._model()._observed, (len(data),), *rows.columns))
     weights = None if data.weights is None else fetch(rows.weights)
     if not (is_eager() and listed.all()):
@@ -23,7 +24,7 @@ def running_means(rates: Array, weights: Array | None) -> Array:
 
     A NaN weight counts as 0. A unit with no weight up to its rate keeps that rate.
     """
-    xp, (rates, weights) = namespace(), fetch((rates, weights))
+    rates, weights = fetch((rates, weights))
     order = xp.argsort(rates)
     ordered, size = rates[order], len(rates)
     if weights is None:

@@ -4,23 +4,24 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from .._numerics.arrays import as_count, rows_from
+from .._numerics.backend import is_traced, where, xp
+from .._numerics.broadcasting import for_each, total
 from .._numerics.closure import Closure
 from .._numerics.devices import to_host
+from .._numerics.host import portable
 from .._numerics.labels import check_coordinates, shared_labels
 from .._numerics.precision import in_float64
 from .._numerics.pytree import Array, Record, Tree
 from .._numerics.roughness import Integrand
-from .._numerics.staging import is_traced
 from ..data import MultivariateNormalData
 from ..data.base import Data
 from ..data.batches import is_source, numbered
 from ..dist import Conditional, Discrete, Distribution, Mixture, Predictive, Trended
 from ..dist.base import Draws, cdf, checked_argument, checked_key, moments, quantile, sf
-from ..dist.blend import groups_of
+from ..dist.blend import Blend, groups_of
 from ..dist.law import Law
 from ..dist.multivariate import CUBATURE_POINTS
 from ..dist.vector import ByCoordinate
@@ -223,25 +224,29 @@ def posterior(prior: Distribution, data: Any, *, _fitted: bool = False) -> Any:
     return (Posterior(prior, batch)._counting_from(row) for row, batch in numbered(data))
 
 
+@portable
 def interval(law: Law, level: Array, _: None) -> tuple[Array, Array]:
-    tail = jnp.where(level >= 0, (1 - level) / 2, jnp.nan)
-    lower, upper = jax.vmap(lambda q: quantile(law, q, None))(jnp.stack([tail, 1 - tail]))
+    tail = where(level >= 0, (1 - level) / 2, xp.nan)
+    lower, upper = for_each(lambda q: quantile(law, q, None), [tail, 1 - tail])
     return lower, upper
 
 
+@portable
 def _lfsr(law: Law, null: Array, _: None) -> Array:
     below, above = law._tails(null)
-    above += law._mass_at(null)
-    return jnp.where(jnp.isnan(null), jnp.nan, jnp.where(below <= above, below, above))
+    above = above + law._mass_at(null)
+    return where(xp.isnan(null), xp.nan, where(below <= above, below, above))
 
 
+@portable
 def _lfdr(law: Law, null: Array, _: None) -> Array:
-    return jnp.where(jnp.isnan(null), jnp.nan, law._mass_at(null))
+    return where(xp.isnan(null), xp.nan, law._mass_at(null))
 
 
+@portable
 def _has_spike(law: Law, null: Array, _: None) -> Array:
     """Whether a component is a point at `null`, whatever its weight."""
-    return sum(g.each(lambda component: component._mass_at(null)).sum() for g in groups_of(law))
+    return total(Blend._unchecked(groups_of(law))._joined(lambda part: part._mass_at(null))[1])
 
 
 def _covariance(law: Any, _: None, __: None) -> Array:

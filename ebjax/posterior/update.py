@@ -3,14 +3,15 @@
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
+from .._numerics.backend import constant, where, xp
+from .._numerics.broadcasting import dot, may_hold, over_components
 from .._numerics.pytree import Array
 from .._numerics.special import exp, log
 from ..data.base import FAR_LOG_KERNEL, Data, ScaledData
 from ..data.variance import VarianceData
 from ..dist import Discrete
-from ..dist.blend import Blend, Group
+from ..dist.blend import Blend, Group, groups_of
 from ..dist.law import Atom, Component, Law
 from . import conjugate_pairs, normal_pairs, student_pairs
 from .numerical import integrate_pair
@@ -38,7 +39,14 @@ def has_closed_form(model: Data, kind: type) -> bool:
 def _unless_exact(places: Array, model: Data, row: tuple[Array, ...], informative: Array) -> Array:
     """An exact observation is θ itself, wherever the prior has its mass."""
     exact = model._exact(*row)
-    return places if exact is False else jnp.where(exact & informative, row[0], places)
+    return places if exact is False else where(exact & informative, row[0], places)
+
+
+def component_marginal(component: Component, model: Data, *row: Array) -> Array:
+    """The first result of `update_component`."""
+    if marginal := normal_pairs.MARGINALS.get((model._likelihood, type(component))):
+        return marginal(component, *row)
+    return update_component(component, model, *row)[0]
 
 
 def update_component(component: Component, model: Data, *row: Array) -> tuple[Array, Component]:
@@ -55,19 +63,19 @@ def _shares(groups: tuple[Group, ...], logs: list[Array]) -> tuple[list[Array], 
     """Each group's joint densities over exp(shift); their total; and the shift."""
     pairs = list(zip(groups, logs, strict=True))
     # The likelihood may be undefined where the prior has no mass.
-    logs = [jnp.where(jnp.isnan(own) & (g.weights == 0), -jnp.inf, own) for g, own in pairs]
-    shift: Array = -jnp.inf
+    logs = [where(xp.isnan(own) & (g.weights == 0), -xp.inf, own) for g, own in pairs]
+    shift: Array = -xp.inf
     for group, own in zip(groups, logs, strict=True):
-        held = jnp.where(group.weights > 0, jax.lax.stop_gradient(own), -jnp.inf)
-        shift = jnp.maximum(shift, held.max())
-    shift = jnp.where(shift == -jnp.inf, 0.0, shift)
+        held = where(group.weights > 0, constant(own), -xp.inf)
+        shift = xp.maximum(shift, group.max(held))
+    shift = where(shift == -xp.inf, 0.0, shift)
     # Weights stay out of the logarithm, which keeps the derivative at a zero weight. Its cap lets
     # second derivatives be finite.
     joint = [
-        group.weights * exp(jnp.where(own - shift > 300, 300.0, own - shift))
+        group.weights * exp(where(own - shift > 300, 300.0, own - shift))
         for group, own in zip(groups, logs, strict=True)
     ]
-    return joint, sum(part @ jnp.ones_like(part) if part.ndim else part for part in joint), shift
+    return joint, sum(g.sum(part) for g, part in zip(groups, joint, strict=True)), shift
 
 
 def _update_groups(
@@ -75,23 +83,33 @@ def _update_groups(
 ) -> tuple[Array, list[Group]]:
     updated = [g.each(lambda component: update_component(component, model, *row)) for g in groups]
     joint, total, shift = _shares(groups, [own for own, _ in updated])
-    given = [Group(part / total, new) for part, (_, new) in zip(joint, updated, strict=True)]
+    parts = zip(groups, joint, updated, strict=True)
+    given = [group._make((part / total, new)) for group, part, (_, new) in parts]
     return log(total) + shift, given
 
 
 def log_marginal(prior: Law, model: Data, *row: Array) -> Array:
-    """The log marginal density of an informative row."""
+    """The log marginal density of a row that can be fitted."""
     if isinstance(prior, Component):
-        return update_component(prior, model, *row)[0]
-    return update(prior, model, row, True).log_marginal
+        return component_marginal(prior, model, *row)
+    if isinstance(prior, Discrete):
+        likelihood, shift = _guarded_likelihood(prior, model, row, True)
+        density = dot(prior.weights, likelihood) / prior._mass_in_all()
+        return _shifted_log(density, shift) + model._log_peak(*row)
+    groups = groups_of(prior)
+    logs = [g.each(lambda component: component_marginal(component, model, *row)) for g in groups]
+    _, total, shift = _shares(groups, logs)
+    return log(total) + shift
 
 
 def _unless_uninformative(given: Group, prior: Group, informative: Array) -> list[Group]:
+    if not may_hold(xp.logical_not(informative)):
+        return [given]
     if len({jax.tree.structure(given), jax.tree.structure(prior)}) == 1:
-        return [jax.tree.map(lambda a, b: jnp.where(informative, a, b), given, prior)]
+        return [jax.tree.map(lambda a, b: where(informative, a, b), given, prior)]
     return [
-        Group(jnp.where(informative, given.weights, 0.0), given.components),
-        Group(jnp.where(informative, 0.0, prior.weights), prior.components),
+        given._replace(weights=where(informative, given.weights, 0.0)),
+        prior._replace(weights=where(informative, 0.0, prior.weights)),
     ]
 
 
@@ -107,15 +125,15 @@ def update(
         return _update_discrete(prior, model, row, informative, guarded=guarded)
     # At s2 = 0 all components' densities are 0 or infinite, and their ratios have a limit.
     zero = row[0] == 0 if model._is(VarianceData) else False
-    near = row if zero is False else (jnp.where(zero, _NEAR_ZERO, row[0]), *row[1:])
+    near = row if zero is False else (where(zero, _NEAR_ZERO, row[0]), *row[1:])
     if isinstance(prior, Blend):
         groups = prior.groups
         marginal, given = _update_groups(groups, model, near)
     else:
         assert isinstance(prior, Component)
-        groups = (Group(jnp.ones(()), prior),)
+        groups = groups_of(prior)
         marginal, component = update_component(prior, model, *near)
-        given = [Group(jnp.ones(()), component)]
+        given = list(groups_of(component))
     parts, origins = zip(
         *(
             (part, index)
@@ -126,23 +144,23 @@ def update(
     )
     alone = isinstance(prior, Component) and len(parts) == 1
 
-    low, high = hull = jax.lax.stop_gradient(prior._support())
-    far, impossible = False, ~(marginal > -jnp.inf)
+    low, high = hull = constant(prior._support())
+    far, impossible = False, ~(marginal > -xp.inf)
     if isinstance(model, ScaledData):
         estimate = model._from_scale(model._locate(*row)[0])
-        kernel = sum(model._log_kernel_parts(jnp.clip(estimate, low, high), hull, *row))
+        kernel = sum(model._log_kernel_parts(xp.clip(estimate, low, high), hull, *row))
         far = ((estimate < low) | (estimate > high)) & (kernel < FAR_LOG_KERNEL)
         if zero is not False:  # A constant sample is no outlier.
-            far &= row[0] > model._spread(*row)[1] * low  # type: ignore[index]
+            far = far & (row[0] > model._spread(*row)[1] * low)  # type: ignore[index]
         if isinstance(prior, Component) and has_closed_form(model, type(prior)):
             # A conjugate posterior exists even where the marginal density is 0 or underflows.
-            impossible = (low == high) & (kernel == -jnp.inf)
+            impossible = (low == high) & (kernel == -xp.inf)
     if zero is not False:
-        marginal += jnp.where(zero & (row[1] != 2), model._log_peak(*row), 0.0)
-    inexact = jnp.logical_not(model._exact(*row))
+        marginal = marginal + where(zero & (row[1] != 2), model._log_peak(*row), 0.0)
+    inexact = xp.logical_not(model._exact(*row))
     return Unit(
         parts[0].components if alone else Blend._unchecked(parts),
-        jnp.where(informative, marginal, 0.0),
+        where(informative, marginal, 0.0),
         informative & far & inexact,
         informative & impossible & inexact,
         origins,
@@ -153,23 +171,20 @@ def _guarded_likelihood(
     prior: Discrete, model: Data, row: tuple[Array, ...], informative: Array
 ) -> tuple[Array, Array]:
     """The kernel at each atom over its largest value on the support, and that value's log."""
-    held = prior.weights > 0
-    ends = (
-        prior.atoms.min(where=held, initial=jnp.inf),
-        prior.atoms.max(where=held, initial=-jnp.inf),
+    held, hull = prior.weights > 0, constant(prior._support())
+    kernel, offset = over_components(
+        lambda theta: model._log_kernel_parts(theta, hull, *row), prior.atoms, out_axes=(0, None)
     )
-    hull = jax.lax.stop_gradient(jnp.stack(ends))
-    kernel, offset = jax.vmap(
-        lambda theta: model._log_kernel_parts(theta, hull, *row), out_axes=(0, None)
-    )(prior.atoms)
     # The likelihood may be undefined where the prior has no mass.
-    kernel = jnp.where(informative, jnp.where(jnp.isnan(kernel) & ~held, -jnp.inf, kernel), 0.0)
-    shift = jax.lax.stop_gradient(kernel.max(where=held, initial=-jnp.inf))
+    kernel = where(informative, where(xp.isnan(kernel) & ~held, -xp.inf, kernel), 0.0)
+    shift = constant(where(held, kernel, -xp.inf).max(axis=0))
     # Rounding can leave a residue between huge equal numbers, which the comparison cannot.
-    excess = jnp.where(
-        (kernel == shift) & (shift < -1e12) & (shift > -jnp.inf), 0.0, kernel - shift
-    )
-    return exp(jnp.where(excess > 700, 700.0, excess)), shift + offset
+    excess = where((kernel == shift) & (shift < -1e12) & (shift > -xp.inf), 0.0, kernel - shift)
+    return exp(where(excess > 700, 700.0, excess)), shift + offset
+
+
+def _shifted_log(density: Array, shift: Array) -> Array:
+    return where(xp.isnan(density) & (shift == -xp.inf), shift, xp.log(density) + shift)
 
 
 def _update_discrete(
@@ -180,17 +195,15 @@ def _update_discrete(
         likelihood, shift = _guarded_likelihood(prior, model, row, informative)
         joint = prior.weights * likelihood
     else:
-        kernel = jnp.where(informative, model._log_kernels(prior.atoms, *row), 0.0)
-        joint, shift = exp(kernel + jnp.log(prior.weights)), 0.0
+        kernel = where(informative, model._log_kernels(prior.atoms, *row), 0.0)
+        joint, shift = exp(kernel + xp.log(prior.weights)), 0.0
     atoms = _unless_exact(prior.atoms, model, row, informative) if guarded else prior.atoms
     posterior = Discrete._unchecked(atoms, joint)
     density = posterior._total() / prior._mass_in_all()
-    log_kernel = jnp.where(
-        jnp.isnan(density) & (shift == -jnp.inf), shift, jnp.log(density) + shift
-    )
+    log_kernel = _shifted_log(density, shift)
     return Unit(
         posterior,
-        jnp.where(informative, log_kernel + model._log_peak(*row), 0.0),
-        informative & (log_kernel < FAR_LOG_KERNEL) & jnp.logical_not(model._exact(*row)),
+        where(informative, log_kernel + model._log_peak(*row), 0.0),
+        informative & (log_kernel < FAR_LOG_KERNEL) & xp.logical_not(model._exact(*row)),
         ~(density > 0),
     )

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from .._numerics.arrays import raise_first
+from .._numerics.backend import is_eager, xp
 from .._numerics.pytree import Array, Tree
 from .._numerics.special import log
-from .._numerics.staging import fetch, is_eager, namespace
+from .._numerics.staging import fetch
 from .._numerics.triangular import applied, diagonal, gram, symmetrised, whitener
 from .._numerics.units import Rows, map_units
 from ..data import MultivariateNormalData
@@ -132,7 +133,7 @@ def for_each_vector(
     prior, dimension = fetch(prior), data.x.shape[1]
     if is_eager():
         raise_first(prior._checks(), "entry")
-    every = Rows((data._rows(), own), namespace().broadcast_to(1.0, len(data)))
+    every = Rows((data._rows(), own), xp.broadcast_to(1.0, len(data)))
 
     def run(prior: Distribution) -> Summaries:
         prior_size = jax.tree.leaves(prior)[-1].size

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .._numerics import progress
+from .._numerics.backend import xp
 from .._numerics.pytree import Array
-from .._numerics.staging import branch, namespace, while_loop
-from .lbfgs import Course
+from .._numerics.staging import branch, while_loop
 from .objective import Expansion, Objective
 
 # These are in log-likelihood for each unit.
@@ -17,9 +17,7 @@ _NEGLIGIBLE, _SETTLED_GAP = 1e-12, 1e-4
 _MAX_VISITS = 400
 _LONGEST_STEP, _SHORTEST_LENGTH = 3.0, 1e-9
 _ORDINARY_SIZE = 64.0
-# Newton steps take over from L-BFGS below this gap, where they converge quadratically.
-_HANDOVER_GAP, _LBFGS_STEPS = 1e-3, 12
-# A step that gains this many times what the model said was on a steep slope, where secants lag.
+# A step that gains this many times what the model said was on a steep slope.
 _STEEP = 1.15
 
 
@@ -28,23 +26,20 @@ class Model(NamedTuple):
 
     step: Array
     gap: Array  # the gain that it predicts
-    gain: Array  # the part of that which the slope gives
-    concave: Array
     whitening: Array  # columns of unit curvature
 
 
 def _units(coordinates: Array) -> Array:
     """What counts as a step of 1. A user's parameters are unscaled, and may be huge."""
-    xp = namespace()
     return xp.maximum(xp.abs(coordinates) / _ORDINARY_SIZE, 1.0)
 
 
 def _length(move: Array, origin: Array) -> Array:
-    return namespace().abs(move / _units(origin)).max(initial=0.0)
+    return xp.abs(move / _units(origin)).max(initial=0.0)
 
 
 def _model(coordinates: Array, at: Expansion) -> Model:
-    xp, units = namespace(), _units(coordinates)
+    units = _units(coordinates)
     finite = xp.isfinite(at.value) & xp.isfinite(at.gradient).all() & xp.isfinite(at.hessian).all()
     gradient = xp.where(finite, at.gradient * units, 0.0)
     hessian = xp.where(finite, at.hessian * units * units[:, None], 0.0)
@@ -68,15 +63,12 @@ def _model(coordinates: Array, at: Expansion) -> Model:
     return Model(
         step * units,
         xp.where(finite, gap, xp.inf),
-        gain,
-        (bends > 0).all(),
         whitening * units[:, None],
     )
 
 
 def _snapped(objective: Objective, coordinates: Array, at: Expansion) -> Array:
     """With each coordinate on its boundary if that is near and costs nothing."""
-    xp = namespace()
     boundary = objective.terms.nearest_boundary(coordinates)
     distance = xp.abs(coordinates - boundary)
     cost = xp.abs(xp.diagonal(at.hessian)) * distance * distance
@@ -91,7 +83,6 @@ class Summit(NamedTuple):
 
     @classmethod
     def nowhere(cls, objective: Objective, coordinates: Array) -> "Summit":
-        xp = namespace()
         nan, vector = xp.full((), xp.nan, float), xp.nan * coordinates
         dense = vector[: len(vector) * objective.terms.has_hessian(len(vector))]
         at = Expansion(nan, vector, dense * dense[:, None], nan, vector)
@@ -112,7 +103,6 @@ class _State(NamedTuple):
     step: Array
     length: Array  # of the next trial, as a share of `step`
     radius: Array  # the longest step, which grows while such steps succeed
-    course: Any  # of L-BFGS, or None
     steps: Array
     visits: Array
     patience: Array  # the largest gap from which to go on
@@ -137,17 +127,16 @@ def climb(
     steps: Array,
     max_steps: Array,
     *,
-    quasi_newton: bool = False,
     leap: Leap | None = None,
     patience: float = math.inf,
     rival: Summit | None = None,
 ) -> Summit:
     """Take steps until the model predicts a gain of at most `aim`, or cannot beat a `rival`.
 
-    The first steps may be `quasi_newton`, or one `leap`. The last, once it is that small, is taken
+    The first step may be one `leap`. The last, once it is that small, is taken
     on the model's word and costs no pass.
     """
-    xp, size = namespace(), len(start)
+    size = len(start)
     aim = xp.maximum(aim, ROUNDING_GAP)
 
     def visit(state: _State) -> _State:
@@ -175,34 +164,21 @@ def climb(
         counts = state.steps + taken, state.visits + 1
 
         def accepted() -> _State:
-            course, steep = state.course, ~first & (gain > _STEEP * state.model.gap)
+            steep = ~first & (gain > _STEEP * state.model.gap)
             # Far below a spread's optimum the loss falls as exp(−2u), and Newton steps are 1/2.
             step = model.step * xp.log(xp.maximum(steep * model.gap, math.e))
-            if course is not None:
-                useful = course.active & (state.steps < _LBFGS_STEPS) & ~(steep & model.concave)
-                wanted = (first | useful) & (model.gain > _HANDOVER_GAP)
-                course = branch(
-                    wanted,
-                    lambda: state.course.continued(share, at.gradient, model.whitening),
-                    lambda: state.course._replace(active=wanted),
-                )
-                step = xp.where(course.active, course.step, step)
             stretched = (state.length == 1) & (full > 0.99 * state.radius)
             radius, limit = xp.where(stretched, 2 * state.radius, _LONGEST_STEP), patience
             if rival is not None:
                 limit = xp.where(_is_settled(rival, trial, at, model, state.model.gap), 0.0, limit)
-            return _State(trial, at, model, step, xp.ones(()), radius, course, *counts, limit)
+            return _State(trial, at, model, step, xp.ones(()), radius, *counts, limit)
 
         def refused() -> _State:
-            # A step of L-BFGS is shortened twice. Any other kind gives way to Newton's in full.
-            course, shorten = state.course, (state.step == state.model.step).all()
-            shorten &= ~xp.asarray(leaping)
-            if course is not None:
-                course = course._replace(active=course.active & (state.length > 0.1))
-                shorten |= course.active
+            # Any step other than Newton's gives way to that in full.
+            shorten = (state.step == state.model.step).all() & ~xp.asarray(leaping)
             step = xp.where(shorten, state.step, state.model.step)
             length = xp.where(shorten, state.length / 4, 1.0)
-            return _State(*state[:3], step, length, state.radius, course, *counts, patience)
+            return _State(*state[:3], step, length, state.radius, *counts, patience)
 
         return branch(first | (better & (model.gap < xp.inf)), accepted, refused)
 
@@ -218,7 +194,7 @@ def climb(
     zero, vector, matrix = xp.zeros(()), xp.zeros(size), xp.zeros((size, size))
     nothing = (
         Expansion(zero, vector, matrix, zero, vector),
-        Model(vector, zero, zero, zero > 0, matrix),
+        Model(vector, zero, matrix),
     )
     first = _State(
         start,
@@ -226,7 +202,6 @@ def climb(
         vector,
         zero,
         zero + _LONGEST_STEP,
-        Course.blank(size) if quasi_newton and size else None,
         xp.asarray(steps, int),
         xp.zeros((), int),
         zero + patience,
@@ -248,7 +223,7 @@ def climb(
 
 def flat_coordinates(objective: Objective, summit: Summit) -> Array:
     """The coordinates that the objective does not depend on, each with the others held."""
-    xp, at = namespace(), summit.coordinates
+    at = summit.coordinates
     suspect = xp.abs(xp.diagonal(summit.at.hessian)) < FLAT_CURVATURE
 
     def probe() -> Array:

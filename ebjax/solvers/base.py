@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from .._numerics.arrays import as_array, as_count
+from .._numerics.backend import is_traced, xp
 from .._numerics.pytree import Array
-from .._numerics.staging import is_traced, namespace
 from .._numerics.warning import warn
 from .status import Status
 
@@ -24,7 +24,6 @@ class Solver:
         self.__dict__["max_steps"] = as_count("max_steps", self.max_steps, 0)
 
     def _status(self, converged: Array, steps: Array) -> Array:
-        xp = namespace()
         unfinished = xp.where(steps >= self.max_steps, Status.STEP_LIMIT, Status.STALLED)
         return xp.where(converged, Status.OK, unfinished).astype(int)
 

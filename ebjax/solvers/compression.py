@@ -3,15 +3,16 @@
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from .._numerics import progress
+from .._numerics.backend import is_eager, where, xp
 from .._numerics.cells import Cells, Lattice, Locate, group, moment_matched_rows, nonzero
 from .._numerics.devices import kept_whole
+from .._numerics.host import portable
 from .._numerics.pytree import Array, Tree
 from .._numerics.special import shifted_exp
-from .._numerics.staging import bincount, fetch, is_eager, namespace
+from .._numerics.staging import bincount, fetch
 from .._numerics.units import MANY_ROWS, Rows, map_units, overview, pad_like, take_units
 from .mixture import Problem
 
@@ -40,7 +41,6 @@ def _group(
     max_slots: int = _MAX_SLOTS,
 ) -> Cells:
     """Cells of `rows`, `step` widths long and about `step / 2` wide in log width."""
-    xp = namespace()
     lattice = Lattice(*map(xp.asarray, (*frame, step, 1.5 / step)))
     if not is_eager():  # A traced table cannot grow, and needs no more than a cell for each row.
         slots = min(max(slots, LARGE_SLOTS), 2 ** (2 * rows.size).bit_length())
@@ -80,7 +80,7 @@ def by_moments(
 
 def thinned(rows: Rows, size: int) -> Rows:
     """At most `size` of the rows, evenly spread and reweighted. Cells at both ends are all kept."""
-    xp, rows = namespace(), kept_whole(rows)
+    rows = kept_whole(rows)
     weights = xp.where(rows.weights > 0, fetch(rows.weights), 0.0)
     rank = xp.cumsum(weights > 0)
     ends = (weights > 0) & ((rank <= size // 64) | (rank > rank[-1] - size // 64))
@@ -98,16 +98,17 @@ def thinned(rows: Rows, size: int) -> Rows:
     return kept_whole(Rows(columns, share * (weights.sum() / share.sum())))
 
 
+@portable
 def _centre_and_spread(shared: Tree, block: Rows) -> Rows:
     likelihood, components, powers = shared
     counts, log_matrix = likelihood(components, block)
     shift = log_matrix.max(axis=1)
     matrix = shifted_exp(log_matrix, shift[:, None])
     mass, first, second = (matrix @ power for power in powers)
-    possible = jnp.isfinite(shift)
-    mean = jnp.where(possible, first / mass, 0.0)
-    variance = jnp.where(possible, second / mass - mean**2, 0.0)
-    return Rows((mean, jnp.sqrt(jnp.maximum(variance, 0.0) + 0.1)), counts)
+    possible = xp.isfinite(shift)
+    mean = where(possible, first / mass, 0.0)
+    variance = where(possible, second / mass - mean**2, 0.0)
+    return Rows((mean, xp.sqrt(xp.maximum(variance, 0.0) + 0.1)), counts)
 
 
 def _locate_stretched(stretch: Array, block: Rows) -> tuple[Rows, Array, Array, Array]:
@@ -115,7 +116,7 @@ def _locate_stretched(stretch: Array, block: Rows) -> tuple[Rows, Array, Array, 
     column = centre.astype(int)
     return (
         block,
-        (jnp.cumsum(stretch) - stretch)[column] + (centre - column) * stretch[column],
+        (xp.cumsum(stretch) - stretch)[column] + (centre - column) * stretch[column],
         width,
         0,
     )
@@ -127,7 +128,6 @@ def by_members(problem: Problem, rows: Rows, coarseness: float) -> Rows:
     Rows are placed by the centre and spread of their likelihood across the components. Where rows
     are few, each one sways an atom, so the axis is stretched until most have a cell to themselves.
     """
-    xp = namespace()
     shared = *problem[:2], [xp.arange(problem.width, dtype=float) ** power for power in range(3)]
     rows = overview(rows, _LOCATED_ROWS)
     progress.begin("locating", rows.size)

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
-
 from .._numerics.arrays import Check, raise_first
+from .._numerics.backend import is_eager, xp
+from .._numerics.host import portable
 from .._numerics.pytree import Array, Tree
-from .._numerics.staging import branch, fetch, is_eager, namespace
+from .._numerics.staging import branch, fetch
 from .._numerics.units import Rows, map_units
 from .mixture import Compress, MixtureSolver, Problem, Start
 from .status import Status
@@ -26,7 +26,6 @@ class Outcome(NamedTuple):
 
 def _start(init: Array | None, width: int) -> tuple[Start, Array]:
     """With positive weights, since EM never revives a zero; and whether `init` is valid."""
-    xp = namespace()
     uniform = xp.full(width, 1 / width)
     if init is None:
         return Start(uniform), xp.asarray(True)
@@ -42,15 +41,15 @@ def _start(init: Array | None, width: int) -> tuple[Start, Array]:
 
 
 def failure(status: Status, width: int) -> Outcome:
-    xp = namespace()
     nan, no = xp.full((), xp.nan, float), xp.asarray(False)
     weights = xp.full(width, xp.nan, float)
     return Outcome(weights, nan, nan, no, xp.full((), status, int), xp.zeros((), int), nan)
 
 
+@portable
 def _impossible(shared: Tree, block: Rows) -> Array:
     counts, log_matrix = shared[0](shared[1], block)
-    return (counts > 0) & ~jnp.isfinite(log_matrix.max(axis=1))
+    return (counts > 0) & ~xp.isfinite(log_matrix.max(axis=1))
 
 
 def solve(
@@ -67,7 +66,6 @@ def solve(
 
     An impossible row is blamed on `argument`.
     """
-    xp = namespace()
     start, valid_start = _start(init, problem.width)
     valid = valid & valid_start & (tol >= 0)
 

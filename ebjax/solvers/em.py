@@ -4,8 +4,9 @@ import dataclasses
 from typing import NamedTuple
 
 from .._numerics import progress
+from .._numerics.backend import xp
 from .._numerics.pytree import Array
-from .._numerics.staging import namespace, while_loop
+from .._numerics.staging import while_loop
 from .mixture import Compress, MixtureSolver, Problem, Solution, Start, evaluate, unevaluated
 
 # Densities above exp(-200) stay far from underflow whatever weights a solver tries.
@@ -36,7 +37,6 @@ def iterate_em(
     by_row: bool = False,
 ) -> tuple[Problem, Solution]:
     """EM steps that add `floor` to each weight. The problem returned knows if it needs a shift."""
-    xp = namespace()
 
     def shifting(state: _State) -> Problem:
         always = problem.needs_shift is True

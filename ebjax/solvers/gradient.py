@@ -5,8 +5,8 @@ import numbers
 from typing import Any
 
 from .._numerics.arrays import as_count
+from .._numerics.backend import xp
 from .._numerics.pytree import Array
-from .._numerics.staging import namespace
 from .base import Solver
 from .objective import Expansion, Objective
 from .training import Whitened, descend
@@ -17,7 +17,9 @@ NEAR_GAP = 1e-5
 
 @dataclasses.dataclass(frozen=True, init=False)
 class Gradient(Solver):
-    """An optax `optimizer`, L-BFGS by default, then Newton steps that polish and check its result.
+    """An optax `optimizer`, then Newton steps that polish and check its result.
+
+    Without an optimiser, up to 64 parameters get Newton steps alone, and more get optax's L-BFGS.
 
     The optimiser minimises the negative log-likelihood for each unit, and must come near the
     optimum by itself. For a built-in family it sees coordinates whose curvature at the start is
@@ -51,7 +53,7 @@ class Gradient(Solver):
         super().__init__(max_steps)
 
     def __repr__(self) -> str:
-        name = "L-BFGS" if self.optimizer is None else "<optax optimiser>"
+        name = "None" if self.optimizer is None else "<optax optimiser>"
         batches = f", batch_size={self.batch_size}, seed={self.seed}" if self.batch_size else ""
         return f"Gradient({name}, max_steps={self.max_steps}{batches})"
 
@@ -67,9 +69,9 @@ class Gradient(Solver):
         """As options of `ascent.climb`."""
 
         def leap(start: Array, at: Expansion, whitening: Array) -> tuple[Array, Array, Array]:
-            xp, chart = namespace(), Whitened._unchecked(start, whitening)
+            chart = Whitened._unchecked(start, whitening)
             origin = xp.zeros_like(start)
             found = descend(objective, chart, origin, NEAR_GAP / 100, self._budget, self)
             return *found, xp.full((), NEAR_GAP, float)
 
-        return {"quasi_newton": True} if self.optimizer is None else {"leap": leap}
+        return {} if self.optimizer is None else {"leap": leap}

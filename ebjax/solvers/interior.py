@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import jax
 
+from .._numerics.backend import constant, is_eager, xp
 from .._numerics.pytree import Array
 from .._numerics.special import root
-from .._numerics.staging import constant, is_eager, namespace, while_loop
+from .._numerics.staging import while_loop
 
 
 class Weights(NamedTuple):
@@ -30,7 +31,7 @@ def _expansion(table: Array, counts: Array, pseudo: Array, weights: Array) -> tu
 
 def _system(curvature: Array, weights: Array, products: Array) -> Array:
     """The Newton matrix for relative changes, in which it is well scaled."""
-    identity = namespace().eye(weights.shape[1])
+    identity = xp.eye(weights.shape[1])
     return curvature * weights[:, None] * weights[..., None] + identity * products[:, None]
 
 
@@ -38,7 +39,7 @@ def penalised_weights(
     table: Array, counts: Array, pseudo: Array, tol: Array, max_steps: int
 ) -> Weights:
     """`table` is positive, of shape (problems, components, rows). `tol` is for the total."""
-    xp, fixed = namespace(), constant((table, counts, pseudo))
+    fixed = constant((table, counts, pseudo))
 
     def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
         weights, products, _, steps = state  # products of weights and their dual variables

@@ -3,14 +3,13 @@
 import functools
 from typing import Any
 
-import jax.numpy as jnp
-
 from .._numerics import progress as progress_bar
 from .._numerics.arrays import Check, as_array, passes
+from .._numerics.backend import is_eager, where, xp
 from .._numerics.implicit import solve_implicitly
 from .._numerics.labels import shared_labels
 from .._numerics.pytree import Array, Record, Tree
-from .._numerics.staging import fetch, is_eager, namespace
+from .._numerics.staging import fetch
 from .._numerics.units import Rows, resident
 from . import driver
 from .base import DEFAULT_TOL, announce, checked_solver, checked_tol
@@ -40,7 +39,7 @@ class MixtureFit(Record):
 class _Lookup(Record):
     def __call__(self, index: Array, block: Rows) -> tuple[Array, Array]:
         counts = block.weights
-        return counts, jnp.where(counts[:, None] > 0, block.columns[:, index], 0.0)
+        return counts, where(counts[:, None] > 0, block.columns[:, index], 0.0)
 
 
 class _Columns(Layout):
@@ -48,7 +47,7 @@ class _Columns(Layout):
     width: int
 
     def at(self, place: Array) -> tuple[_Lookup, Array, int]:
-        return _Lookup(), namespace().arange(self.width), 0
+        return _Lookup(), xp.arange(self.width), 0
 
     def results(self, place: Array, weights: Array) -> Array:
         return weights
@@ -57,7 +56,6 @@ class _Columns(Layout):
 def _solve(
     matrix: Array, weights: Array, init: Array, tol: Array, *, solver: MixtureSolver
 ) -> Tree:
-    xp = namespace()
     weights = xp.broadcast_to(fetch(weights), matrix.shape[:1])
     bad = ~xp.isfinite(weights) | (weights < 0)
     valid = passes([Check(bad, "weights", "is negative or not finite")], "row") & weights.any()
@@ -79,7 +77,7 @@ def _tangents(
 ) -> Solved:
     def objective_at(moving: Tree) -> Objective:
         matrix, weights, *_ = inputs_at(moving)
-        rows = Rows(matrix, namespace().broadcast_to(weights, len(matrix)))
+        rows = Rows(matrix, xp.broadcast_to(weights, len(matrix)))
         terms = WeightTerms._unchecked(_Columns(width=matrix.shape[1]), None, None)
         return Objective(terms, rows, rows.weights.sum())
 

@@ -9,11 +9,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
+from .._numerics.backend import is_eager, is_traced, where, xp
+from .._numerics.host import portable
 from .._numerics.pytree import Array, Tree
 from .._numerics.special import exp, shifted_exp
-from .._numerics.staging import fetch, is_traced, namespace
+from .._numerics.staging import fetch
 from .._numerics.units import Rows, fold_units, map_units
 from .base import Solver
 
@@ -58,13 +59,14 @@ class Table(NamedTuple):
     shift: Array
 
 
+@portable
 def _table_rows(shared: Tree, block: Rows) -> tuple[Table, Array]:
     counts, log_matrix = shared[0](shared[1], block)
-    log_matrix = jnp.where(counts[:, None] > 0, log_matrix, 0.0)
+    log_matrix = where(counts[:, None] > 0, log_matrix, 0.0)
     shift = log_matrix.max(axis=1)
     # Products of smaller numbers would be subnormal, which are slow on the host.
     matrix = shifted_exp(log_matrix, shift[:, None])
-    return Table(jnp.where(matrix < 1e-140, 0.0, matrix), shift), counts
+    return Table(where(matrix < 1e-140, 0.0, matrix), shift), counts
 
 
 def tabulated(problem: Problem, size: int) -> Problem:
@@ -86,7 +88,6 @@ class Evaluation(NamedTuple):
     @property
     def gap(self) -> Array:
         """The certificate, for each unit of weight."""
-        xp = namespace()
         return xp.maximum(xp.log(self.gradient.max()), 0.0)
 
     def without_rows(self) -> "Evaluation":
@@ -112,13 +113,12 @@ class MixtureSolver(Solver):
 
 def unevaluated(problem: Problem, *, by_row: bool = False) -> Evaluation:
     """The state of a loop before its first pass, so that the pass is traced in one place."""
-    xp = namespace()
     rows = xp.zeros(problem.rows.size) if by_row else None
     return Evaluation(xp.zeros(()), xp.full(problem.width, xp.inf, float), xp.zeros(()), rows, rows)
 
 
 def _merge(a: Tree, b: Tree) -> Tree:
-    return a[0] + b[0], a[1] + b[1], namespace().minimum(a[2], b[2])
+    return a[0] + b[0], a[1] + b[1], xp.minimum(a[2], b[2])
 
 
 def _accumulate(
@@ -131,30 +131,37 @@ def _accumulate(
         shift = jax.lax.cond(
             needs_shift,
             lambda: likelihood(components, block)[1].max(axis=1),
-            lambda: jnp.zeros_like(counts),
+            lambda: xp.zeros_like(counts),
         )
     else:
-        shift = log_matrix.max(axis=1) if shifted else jnp.zeros_like(counts)
+        shift = log_matrix.max(axis=1) if shifted else xp.zeros_like(counts)
     matrix = exp(log_matrix) if shifted is False else shifted_exp(log_matrix, shift[:, None])
     present = counts > 0
 
     def log_likelihood(weights: Array) -> tuple[Array, Tree]:
-        density = jnp.where(present, matrix @ weights, 1.0)
+        density = where(present, matrix @ weights, 1.0)
         # An impossible row has shift -inf or NaN, and carries that into the total.
-        log_density = jnp.where(present, jnp.log(density) + shift, 0.0)
-        lowest = jnp.where(present, log_density, jnp.inf).min()
+        log_density = where(present, xp.log(density) + shift, 0.0)
+        lowest = where(present, log_density, xp.inf).min()
         return (counts / total_weight * log_density).sum(), (lowest, density)
 
-    (value, (lowest, density)), gradient = jax.value_and_grad(log_likelihood, has_aux=True)(weights)
-    return _merge(totals, (value, gradient, lowest)), (jnp.where(present, density, 0.0), shift)
+    if is_eager():
+        value, (lowest, density) = log_likelihood(weights)
+        gradient = (counts / total_weight / density) @ matrix
+    else:
+        (value, (lowest, density)), gradient = jax.value_and_grad(log_likelihood, has_aux=True)(
+            weights
+        )
+    return _merge(totals, (value, gradient, lowest)), (where(present, density, 0.0), shift)
 
 
-_KNOWN_SHIFT = {known: functools.partial(_accumulate, shifted=known) for known in (False, True)}
+_KNOWN_SHIFT = {
+    known: portable(functools.partial(_accumulate, shifted=known)) for known in (False, True)
+}
 
 
 def evaluate(problem: Problem, weights: Array, *, by_row: bool = False) -> Evaluation:
     """One pass over the problem's rows."""
-    xp = namespace()
     if isinstance(table := problem.likelihood, Table):
         shares, present = problem.rows.weights / problem.total_weight, problem.rows.weights > 0
         density = xp.where(present, table.matrix @ weights, 1.0)

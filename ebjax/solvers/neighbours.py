@@ -1,7 +1,7 @@
 """Which components are alike, where they are points in several dimensions."""
 
+from .._numerics.backend import xp
 from .._numerics.pytree import Array
-from .._numerics.staging import namespace
 
 _CURVES, _REACH = 4, 2
 # The squared distance, in standard errors, up to which two points explain the same units.
@@ -14,7 +14,7 @@ def _neighbours(points: Array) -> Array:
     They are those next to it along Z-order curves through the points' ranks, which ignore scales
     and outliers. Each curve has its seams elsewhere. A wrong neighbour costs only speed.
     """
-    xp, (count, dimension) = namespace(), points.shape
+    count, dimension = points.shape
     bits = min(52 // dimension, 12)
     ranks = xp.stack([xp.searchsorted(xp.sort(column), column) for column in points.T], axis=1)
     places = 2.0 ** (dimension * xp.arange(bits) + xp.arange(dimension)[:, None])
@@ -34,5 +34,5 @@ def outranked(values: Array, points: Array) -> Array:
     """How many of each point's neighbours have a larger value: 0 at a peak. The first wins ties."""
     neighbours = _neighbours(points)
     others, own = values[neighbours], values[:, None]
-    earlier = neighbours < namespace().arange(len(values))[:, None]
+    earlier = neighbours < xp.arange(len(values))[:, None]
     return ((others > own) | ((others == own) & earlier)).sum(axis=1)

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from .._numerics import progress
+from .._numerics.backend import is_eager, xp
 from .._numerics.pytree import Array
-from .._numerics.staging import branch, is_eager, namespace, while_loop
+from .._numerics.staging import branch, while_loop
 from .._numerics.units import MANY_ROWS, Rows, pad_like
 from .em import iterate_em
 from .mixture import (
@@ -58,7 +59,6 @@ class Newton(MixtureSolver):
     max_steps: int = 500
 
     def _solve(self, problem: Problem, compress: Compress, start: Start, tol: Array) -> Solution:
-        xp = namespace()
         no_steps = xp.zeros((), int)
         if problem.positions is not None:
             return self._solve_scattered(problem, compress, start, tol)
@@ -91,7 +91,7 @@ class Newton(MixtureSolver):
                 return sieve(self._solve_as_it_is, problem, start, steps, tol, self.max_steps)
             return self._solve_as_it_is(problem, start, steps, tol)
 
-        steps = namespace().zeros((), int)
+        steps = xp.zeros((), int)
         if is_eager() and start.earlier is None and problem.rows.size > _SAMPLE_ABOVE:
             rough = solve(problem._replace(rows=compress(problem.rows, 1.0)), start, steps, _ROUGH)
             if np.isfinite(rough.evaluation.value):
@@ -102,7 +102,6 @@ class Newton(MixtureSolver):
     def _warm_up(
         self, problem: Problem, start: Start, steps: Array
     ) -> tuple[Problem, Background, Iterate]:
-        xp = namespace()
         em_steps, earlier = xp.minimum(_EM_STEPS, self.max_steps - steps), start.earlier
         if earlier is not None:
             sparse = (earlier > 0).sum() <= max(problem.width // 2, _SPARSE_COLUMNS)
@@ -123,7 +122,6 @@ class Newton(MixtureSolver):
         self, problem: Problem, background: Background, state: Iterate, tilt: Array, tol: Array
     ) -> Iterate:
         """`ascend`, then scale the weights to sum to 1."""
-        xp = namespace()
         progress.begin("Newton steps")
         tol = xp.maximum(tol, _SMALLEST_TOL)
         tol = xp.where(xp.isfinite(state.evaluation.value), tol, xp.inf)
@@ -150,7 +148,7 @@ class Newton(MixtureSolver):
             small = rows.size * problem.width <= _MAX_SMALL_ELEMENTS
             return tabulated(padded, few.rows.size) if small else padded
 
-        no_steps = namespace().zeros((), int)
+        no_steps = xp.zeros((), int)
         if not is_eager() or rows.size <= _COARSEN_ABOVE or start.earlier is not None:
             return self._warm_up(on(rows), start, no_steps)
         coarse, background, state = self._warm_up(on(compress(rows, _COARSENESS)), start, no_steps)
@@ -170,7 +168,7 @@ class Newton(MixtureSolver):
         state: Iterate,
         tol: Array,
     ) -> Solution:
-        xp, start = namespace(), background.weights
+        start = background.weights
         problem = problem._replace(needs_shift=compressed.needs_shift)
 
         # Beside an exact pass over many rows, a few more Newton steps cost nothing.

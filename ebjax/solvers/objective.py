@@ -4,16 +4,18 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
+from .._numerics.backend import is_eager, where, xp
+from .._numerics.derivatives import FEW_VARIABLES, expanded
+from .._numerics.host import portable, runs_on_host
 from .._numerics.pytree import Array, Record, Tree
-from .._numerics.staging import compiled, fetch, namespace
+from .._numerics.staging import compiled, fetch
 from .._numerics.units import MANY_ROWS, Rows, fold_units
 
-_FEW_COORDINATES = 3
 # The most coordinates whose Hessian is formed by autodiff.
 DENSE_COORDINATES = 64
 
@@ -25,6 +27,7 @@ class Terms(Record):
     boundary of a parameter. So an optimum on a boundary is an ordinary stationary point.
     """
 
+    _portable: ClassVar[Any] = False
     count = 1
     width = 1  # about how many values one unit holds
     usual_rows = 4096  # those of a sample, whose compiled passes then serve for more rows too
@@ -49,7 +52,11 @@ class Terms(Record):
 
     def sums(self, coordinates: Array, block: Rows) -> Array:
         weights, values = self.by_unit(coordinates, block)
-        return jnp.where(weights > 0, values, 0.0) @ weights
+        return where(weights > 0, values, 0.0) @ weights
+
+    def sums_at(self, candidates: Array, block: Rows) -> Array:
+        """`sums` for each row of `candidates`."""
+        return _for_rows(lambda at: self.sums(at, block), candidates)
 
     def derivatives(self, coordinates: Array, block: Rows, order: int) -> Tree:
         """`sums` and their derivatives up to `order`, which is 1 or 2."""
@@ -60,7 +67,7 @@ class Terms(Record):
 
     def stiffness(self, coordinates: Array, gradient: Array) -> Array:
         """Curvature that holds coordinates in place, beyond the objective's own."""
-        return jnp.zeros_like(coordinates)
+        return xp.zeros_like(coordinates)
 
     def narrowed(self, index: Array) -> "Terms":
         """The same objective in these coordinates, with the others at 0."""
@@ -77,25 +84,7 @@ class Expansion(NamedTuple):
     score: Array  # its gradient
 
 
-def _first_order(function: Callable[[Array], Array], at: Array) -> tuple[Array, Array]:
-    jacobian = jax.jacfwd if len(at) <= _FEW_COORDINATES else jax.jacrev
-    return jacobian(lambda at: (function(at),) * 2, has_aux=True)(at)[::-1]
-
-
-def _second_order(function: Callable[[Array], Array], at: Array) -> tuple[Array, Array, Array]:
-    def slope(at: Array) -> tuple[Array, Tree]:
-        lower = _first_order(function, at)
-        return lower[1], lower
-
-    curvature, lower = jax.jacfwd(slope, has_aux=True)(at)
-    return *lower, curvature
-
-
-def expanded(function: Callable[[Array], Array], at: Array, order: int) -> Tree:
-    """The value and the derivatives up to `order`, which is 1 or 2."""
-    return (_first_order, _second_order)[order - 1](function, at)
-
-
+@portable
 def _add_derivatives(shared: Tree, totals: Tree, block: Rows) -> tuple[Tree, None]:
     terms, at = shared
     return _add(totals, terms.derivatives(at, block, len(totals) - 1)), None
@@ -105,25 +94,37 @@ def _add_sums(shared: Tree, totals: Array, block: Rows) -> tuple[Array, None]:
     return totals + shared[0].sums(shared[1], block), None
 
 
+@portable
 def _add_candidates(shared: Tree, totals: Array, block: Rows) -> tuple[Array, None]:
     terms, candidates = shared
-    return totals + jax.vmap(lambda at: terms.sums(at, block))(candidates), None
+    return totals + terms.sums_at(candidates, block), None
 
 
 _add = functools.partial(jax.tree.map, operator.add)
 
 
-@compiled
+def _for_rows(function: Callable[..., Array], *arrays: Array) -> Array:
+    return np.stack(list(map(function, *arrays))) if is_eager() else jax.vmap(function)(*arrays)
+
+
 def _finished_expansion(terms: Terms, at: Array, sums: Tree) -> Tree:
     def near(move: Array) -> Array:
         return terms.finish(at + move, sums[0] + (sums[1] + sums[2] @ move / 2) @ move)
 
-    return _second_order(near, jnp.zeros_like(at))
+    return expanded(near, xp.zeros_like(at), 2)
 
 
-@compiled
 def _finished_values(terms: Terms, candidates: Array, sums: Array) -> Array:
-    return jax.vmap(terms.finish)(candidates, sums)
+    return _for_rows(terms.finish, candidates, sums)
+
+
+_COMPILED = {function: compiled(function) for function in (_finished_expansion, _finished_values)}
+
+
+def _finished(function: Callable[..., Tree], terms: Terms, *args: Tree) -> Tree:
+    return (
+        function(terms, *args) if runs_on_host(terms) else fetch(_COMPILED[function](terms, *args))
+    )
 
 
 class Objective(NamedTuple):
@@ -150,16 +151,16 @@ class Objective(NamedTuple):
 
     def value(self, coordinates: Array) -> Array:
         """For tracing and differentiating."""
-        sums = self._fold(_add_sums, coordinates, jnp.zeros(self.terms.count), 1)
+        sums = self._fold(_add_sums, coordinates, xp.zeros(self.terms.count), 1)
         return self.terms.finish(coordinates, sums) / self.total_weight
 
     def sums(self, coordinates: Array, order: int) -> Tree:
         """The terms' sums and their derivatives up to `order`, which is 1 or 2."""
-        xp, size = namespace(), len(coordinates)
+        size = len(coordinates)
         zero = tuple(xp.zeros((self.terms.count, *[size] * k)) for k in range(order + 1))
         if order == 1:
             return self._fold(_add_derivatives, coordinates, zero, 1)
-        copies = size if size > _FEW_COORDINATES and self.terms.generic else 1
+        copies = size if size > FEW_VARIABLES and self.terms.generic else 1
         if self.cells is None:
             return self._fold(_add_derivatives, coordinates, zero, copies)
         hessian = self._replace(rows=self.cells)._fold(_add_derivatives, coordinates, zero, copies)[
@@ -175,11 +176,10 @@ class Objective(NamedTuple):
 
     def values(self, candidates: Array) -> Array:
         """One pass for all rows of `candidates`. An undefined value is -inf."""
-        xp = namespace()
         zero = xp.zeros((len(candidates), self.terms.count))
         sums = self._fold(_add_candidates, candidates, zero, len(candidates))
         totals = (
-            fetch(_finished_values(self.terms, candidates, sums))
+            _finished(_finished_values, self.terms, candidates, sums)
             if self.terms.finished
             else sums[:, 0]
         )
@@ -188,7 +188,7 @@ class Objective(NamedTuple):
     def expansion(self, coordinates: Array, sums: Tree = None) -> Expansion:
         sums = self.sums(coordinates, 2) if sums is None else sums
         if self.terms.finished:
-            totals = fetch(_finished_expansion(self.terms, coordinates, sums))
+            totals = _finished(_finished_expansion, self.terms, coordinates, sums)
         else:
             totals = [part[0] for part in sums]
         value, gradient, hessian = (part / self.total_weight for part in totals)

@@ -1,10 +1,10 @@
 """A problem's penalty as one more row, which only the null component explains."""
 
 import jax
-import jax.numpy as jnp
 
+from .._numerics.backend import where, xp
 from .._numerics.pytree import Array, Record, Tree
-from .._numerics.staging import fetch, namespace
+from .._numerics.staging import fetch
 from .._numerics.units import Rows
 from .mixture import Likelihood, Problem
 
@@ -18,16 +18,16 @@ class _WithNullRow(Record):
 
     def __call__(self, components: Tree, block: Rows) -> tuple[Array, Array]:
         (inner, is_null), (columns, added) = components, block.columns
-        counts, log_matrix = self.inner(inner, Rows(columns, jnp.where(added, 0.0, block.weights)))
-        own = jnp.where(is_null, 0.0, -jnp.inf)
-        return jnp.where(added, block.weights, counts), jnp.where(added[:, None], own, log_matrix)
+        counts, log_matrix = self.inner(inner, Rows(columns, where(added, 0.0, block.weights)))
+        own = where(is_null, 0.0, -xp.inf)
+        return where(added, block.weights, counts), where(added[:, None], own, log_matrix)
 
 
 def with_penalty_row(problem: Problem) -> Problem:
     """Newton steps work row by row. This copies the rows, so it is for few of them."""
     if problem.penalty is None:
         return problem
-    xp, (is_null, extra), (columns, weights) = namespace(), problem.penalty, fetch(problem.rows)
+    (is_null, extra), (columns, weights) = problem.penalty, fetch(problem.rows)
 
     def prepend(array: Array, first: Array) -> Array:
         return xp.concatenate([xp.full((1, *array.shape[1:]), first, array.dtype), array])

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from .._numerics.backend import xp
 from .._numerics.pytree import Array, Tree
-from .._numerics.staging import branch, namespace, while_loop
+from .._numerics.staging import branch, while_loop
 
 _MAX_REFINEMENTS, _MAX_CORRECTIONS = 24, 24
 _SEARCH_GAP, _VALUE_ERROR = 1e-10, 2e-9
@@ -24,7 +25,6 @@ class _Known(NamedTuple):
 
 def _most_promising(places: Array, values: Array, slopes: Array) -> tuple[Array, Array]:
     """The highest point of the cubics that join neighbouring values and slopes."""
-    xp = namespace()
     order = xp.argsort(places)
     places, values, slopes = places[order], values[order] - values.max(), slopes[order]
     length, rise = xp.diff(places), xp.diff(values)
@@ -40,7 +40,7 @@ def _most_promising(places: Array, values: Array, slopes: Array) -> tuple[Array,
 
 def scan(profile: Profile, candidates: Array) -> tuple[Array, Array]:
     """The best place between the extreme `candidates`, and the curvature there, as a size."""
-    xp, given = namespace(), len(candidates)
+    given = len(candidates)
     slots = xp.arange(given + _MAX_REFINEMENTS)
 
     def visit(known: _Known) -> _Known:
@@ -91,7 +91,6 @@ def polish(
 
     Returns the best place, the gain still predicted there, and its result.
     """
-    xp = namespace()
 
     def following(best: _Round) -> Array:
         step, room = best.slope / best.bend, best.beyond - best.place

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._numerics.backend import is_eager, xp
 from .._numerics.pytree import Array
-from .._numerics.staging import branch, is_eager, namespace, while_loop
+from .._numerics.staging import branch, while_loop
 
 # Neighbouring atoms have nearly equal columns. The ridge is centred on the current point, so it
 # damps a step and moves no optimum.
@@ -20,14 +21,12 @@ _RIVALRY = 0.9
 
 
 def local_peaks(values: Array) -> Array:
-    xp = namespace()
     padded = xp.concatenate([xp.full(1, -xp.inf), values, xp.full(1, -xp.inf)])
     return (values > padded[:-2]) & (values >= padded[2:])
 
 
 def _best_of_rivals(values: Array, contending: Array, correlation: Array) -> Array:
     """Peaks among columns in no order: those that no nearly equal column beats."""
-    xp = namespace()
     place = xp.argsort(xp.argsort(-values))
     return ~((correlation > _RIVALRY) & contending & (place < place[:, None])).any(axis=1)
 
@@ -58,7 +57,6 @@ def maximise(
     overshoots, they are dropped one in each neighbourhood, and then one at a time, which cannot.
     Coordinates are `ordered` if those next to each other are alike.
     """
-    xp = namespace()
     scale = xp.maximum(xp.diagonal(curvature), 1e-3) ** -0.5
     curvature = curvature * scale * scale[:, None] + _RIDGE * xp.eye(len(slope))
     slope, origin, tol = slope * scale, origin / scale, tol * scale

@@ -3,9 +3,10 @@
 from typing import Any, NamedTuple
 
 from .._numerics import progress
+from .._numerics.backend import is_eager, xp
 from .._numerics.lanes import is_streamed
 from .._numerics.pytree import Array, Tree
-from .._numerics.staging import compiled, fetch, is_eager, namespace, while_loop
+from .._numerics.staging import compiled, fetch, while_loop
 from .._numerics.units import MANY_ROWS, Rows, evenly_spread
 from .ascent import Summit, climb
 from .base import Solver
@@ -42,7 +43,6 @@ class Starts(NamedTuple):
 
 def _chosen(sample: Objective, starts: Starts, init: Array | None) -> tuple[Array, Array]:
     """Starting points, and which of them to use."""
-    xp = namespace()
     places, variants, size = starts.candidates.shape
     if places * variants == 1:
         return starts.candidates[0], xp.ones(1, bool)
@@ -75,7 +75,6 @@ def _first_steps(objective: Objective, solver: Solver) -> dict[str, Any]:
 def _best_summit(
     sample: Objective, points: Array, wanted: Array, aim: float, solver: Solver
 ) -> Summit:
-    xp = namespace()
     points, count = points[xp.argsort(~wanted, stable=True)], wanted.sum()
     options = _first_steps(sample, solver)
 
@@ -97,7 +96,6 @@ def maximise(
     tol: Array,
     solver: Solver,
 ) -> Summit:
-    xp = namespace()
     sample, cells = objective._replace(rows=stand_in.rows, cells=None), objective.cells
     progress.begin("searching")
     exact = stand_in.exact
@@ -146,7 +144,7 @@ def _climb_in_stages(objective: Objective, start: Array, solver: Solver) -> Summ
 
 def train(objective: Objective, params: Tree, chart: Any, tol: Array, solver: Solver) -> Summit:
     """A local maximum near `params`, a pytree that `chart.coordinates` reads."""
-    xp, start = namespace(), chart.coordinates(params)
+    start = chart.coordinates(params)
     dense, by_optax = objective.terms.has_hessian(len(start)), isinstance(solver, Gradient)
     if not (dense or by_optax):
         raise ValueError(

@@ -10,8 +10,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from .._numerics.backend import is_eager
 from .._numerics.pytree import Array, Record, Tree
-from .._numerics.staging import is_eager, round_up, with_capacity
+from .._numerics.staging import round_up, with_capacity
 from .objective import Objective
 
 # Picks a solution where the optimum is not unique, and is too small to bias any other.

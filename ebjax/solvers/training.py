@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 
 from .._numerics import progress
+from .._numerics.backend import is_eager, xp
 from .._numerics.devices import by_unit
 from .._numerics.pytree import Array, Record, Tree
-from .._numerics.staging import compiled, fetch, is_eager, namespace, while_loop
+from .._numerics.staging import compiled, fetch, while_loop
 from .objective import Objective
 
 # Eagerly, Python sees the loop this often, to show progress and to allow an interrupt.
@@ -89,7 +90,7 @@ def descend(
     objective: Objective, chart: Any, start: Tree, aim: Array, budget: int, solver: Any
 ) -> tuple[Array, Array]:
     """The coordinates reached, and the steps taken. `chart.coordinates` reads a point."""
-    xp, optimizer = namespace(), solver.optimizer
+    optimizer = solver.optimizer
     batch_size = solver.batch_size if (solver.batch_size or 2**63) < objective.rows.size else None
     aim = xp.asarray(aim, float)
     objective = (

@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 
+from .._numerics.backend import xp
 from .._numerics.pytree import Array, Record, Tree
 from .._numerics.special import exp
-from .._numerics.staging import namespace
 from .._numerics.units import Rows
 from .mixture import Likelihood
 from .objective import Terms
@@ -39,7 +39,6 @@ def weight_optimum(
     place: Array | None = None,
     movable: Array = True,
 ) -> tuple[Array, Optimum]:
-    xp = namespace()
     free = xp.append((place is not None) & xp.asarray(movable), weights > 0)
     coordinates = xp.append(0.0 if place is None else place, weights)
     return coordinates, Optimum(free, context, converged, sparse=True)

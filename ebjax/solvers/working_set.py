@@ -11,17 +11,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from .._numerics.backend import is_eager, xp
+from .._numerics.host import portable
 from .._numerics.pytree import Array, Tree
 from .._numerics.special import shifted_exp
-from .._numerics.staging import (
-    bincount,
-    branch,
-    fetch,
-    is_eager,
-    namespace,
-    while_loop,
-    with_capacity,
-)
+from .._numerics.staging import bincount, branch, fetch, while_loop, with_capacity
 from .._numerics.units import Rows, fold_units
 from .mixture import Evaluation, Problem, Table, evaluate
 from .neighbours import outranked
@@ -59,7 +53,6 @@ def _combine(coordinates: Array, background: Background) -> Array:
 
 def begin(weights: Array, evaluation: Evaluation, steps: Array) -> tuple[Background, Iterate]:
     """Start from dense weights, which have been evaluated by row."""
-    xp = namespace()
     coordinates = xp.append(xp.zeros_like(weights), 1.0)
     iterate = Iterate(coordinates, coordinates > 0, evaluation, steps, xp.asarray(False))
     return Background(weights, evaluation.density), iterate
@@ -68,7 +61,7 @@ def begin(weights: Array, evaluation: Evaluation, steps: Array) -> tuple[Backgro
 def _add_gram(total: Array, scores: Array) -> Array:
     """total + scoresᵀ scores. Rows in order of position touch few tiles of a wide matrix."""
     rows, width = scores.shape
-    if width <= 2 * _TILE or width % _TILE:
+    if is_eager() or width <= 2 * _TILE or width % _TILE:
         return total + scores.T @ scores
     tiles = width // _TILE
     touched = (scores > 1e-14).any(axis=0).reshape(tiles, _TILE).any(axis=1)
@@ -86,11 +79,11 @@ def _add_gram(total: Array, scores: Array) -> Array:
 def _scores(
     matrix: Array, is_background: Array, background: Array, shares: Array, density: Array
 ) -> Array:
-    xp = namespace()
     factor = xp.where(shares > 0, xp.sqrt(shares) / density, 0.0)
     return xp.where(is_background, background[:, None], matrix) * factor[:, None]
 
 
+@portable
 def _accumulate_curvature(shared: Tree, total: Array, block: Rows) -> tuple[Array, None]:
     likelihood, components, is_background, total_weight = shared
     columns, density, shift, background = block.columns
@@ -103,7 +96,7 @@ def _accumulate_curvature(shared: Tree, total: Array, block: Rows) -> tuple[Arra
 
 def _curvature(problem: Problem, background: Background, at: Evaluation, index: Array) -> Array:
     """The negative Hessian in the columns `index`. One past the last is the background."""
-    xp, width, counts = namespace(), problem.width, problem.rows.weights
+    width, counts = problem.width, problem.rows.weights
     columns, is_background = xp.minimum(index, width - 1), index == width
     if isinstance(table := problem.likelihood, Table):
         scores = _scores(
@@ -132,7 +125,7 @@ def _newton_target(
     problem: Problem, background: Background, state: Iterate, slope: Array, tol: Array
 ) -> Array:
     """The optimum of the quadratic model on the working set."""
-    xp, width = namespace(), problem.width
+    width = problem.width
     support = state.coordinates > 0
     ordered = problem.positions is None
     tops = local_peaks(slope[:-1]) if ordered else outranked(slope[:-1], problem.positions) == 0
@@ -161,7 +154,6 @@ def _newton_target(
 
 def _step_length(problem: Problem, before: Array, after: Array, predicted: Array) -> Array:
     """How far to go from densities `before` to `after`, or 0. They are linear in the weights."""
-    xp = namespace()
     change = (after - before) / xp.where(before > 0, before, 1.0)
     counts = xp.where(before > 0, fetch(problem.rows.weights), 0.0) / problem.total_weight
 
@@ -178,7 +170,6 @@ def _step_length(problem: Problem, before: Array, after: Array, predicted: Array
 def _line_search(
     problem: Problem, background: Background, state: Iterate, target: Array, slope: Array
 ) -> Iterate:
-    xp = namespace()
     predicted = slope @ (target - state.coordinates)
 
     def towards(length: Array) -> Array:
@@ -210,7 +201,6 @@ def ascend(
     max_steps: int,
 ) -> Iterate:
     """Take Newton steps until the slope is within `tol` of 0 on the support and below it off."""
-    xp = namespace()
 
     def slope_at(state: Iterate) -> Array:
         slope = state.evaluation.gradient + tilt - 1

@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 
+from .._numerics.backend import is_traced
 from .._numerics.pytree import Tree
-from .._numerics.staging import is_traced
 from ..dist import Distribution
 from ..fitting import Fit
 from . import document

@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from ..._numerics.arrays import as_count
+from ..._numerics.backend import is_traced
 from ..._numerics.precision import in_float64
 from ..._numerics.pytree import Array
-from ..._numerics.staging import fetch, is_traced
+from ..._numerics.staging import fetch
 from ...data.base import Data
 from ...dist import Discrete, Distribution, Mixture, PointMass
 from ...dist.base import moments

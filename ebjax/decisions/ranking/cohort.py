@@ -11,7 +11,12 @@ from ...data.base import Data
 from ...dist import Conditional, Discrete, Distribution
 from ...dist.base import LawSummary
 from ...dist.blend import groups_of
-from ...posterior.bayes import _first_law, _on_support, cost_of, covariates_for, for_each_unit
+from ...posterior.bayes import (
+    _on_support,
+    cost_of,
+    for_each_unit,
+    law_like,
+)
 
 # The most values that a stretch holds.
 _STRETCH = 2**21
@@ -47,12 +52,10 @@ class Cohort(NamedTuple):
         """About how many components a posterior has, and how many values they cost."""
 
         def measure(prior: Distribution) -> tuple[int, int]:
-            if isinstance(prior, Conditional):
-                law = _first_law.eval_shape(prior, [covariates_for(prior, self.data)])
-            else:
-                law = _first_law.eval_shape(*prior._split())
-            shapes = jax.eval_shape(groups_of, law)
-            return sum(group.weights.size for group in shapes), cost_of(law, self.data._model())
+            law = law_like(prior, self.data)
+            groups = () if isinstance(law, Discrete) else groups_of(law)
+            cost = cost_of(law, self.data._model())
+            return sum(group.size for group in groups) or cost, cost
 
         return _on_support(self.prior, 0, measure, False)
 

@@ -6,10 +6,11 @@ import jax
 import numpy as np
 
 from ..._numerics import progress
+from ..._numerics.backend import constant, is_eager, xp
 from ..._numerics.precision import in_float64
 from ..._numerics.pytree import Array, Tree
 from ..._numerics.quadrature import frozen_unless
-from ..._numerics.staging import branch, constant, fetch, is_eager, namespace
+from ..._numerics.staging import branch, fetch
 from ..._numerics.units import Rows, resident
 from ...data.base import Data, ScaledData
 from ...dist import Conditional, Distribution, Mixture, Normal
@@ -82,7 +83,7 @@ def _no_standard_errors() -> Tree:
 def _found(
     data: Any, rows: Rows, seen: Survey, conjugate: Conjugate, used: tuple[int, ...], *options: Any
 ) -> Found:
-    xp, model = namespace(), data._model()
+    model = data._model()
     binnable = isinstance(model, ScaledData) and not any(map(np.ndim, data.columns[2:]))
     binnable = binnable and rows.size > MOST_DIRECT_ROWS
 
@@ -133,7 +134,7 @@ def estimate(
     data: Data, tol: Array, *, conjugate: str, used: tuple[int, ...], max_steps: int
 ) -> Tree:
     """The prior, parameters, log-likelihood, report and evidence. Only `used` covariates count."""
-    xp, tol, kind = namespace(), fetch(tol), CONJUGATES[conjugate]
+    tol, kind = fetch(tol), CONJUGATES[conjugate]
     seen = survey(constant(data), constant(resident(data._rows())), constants=False)
     sizes = xp.stack([-seen.low, seen.high, seen.widest, 1 / seen.finest])
     if is_eager() and sizes.max() > _LARGEST:

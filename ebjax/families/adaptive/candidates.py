@@ -6,16 +6,19 @@ centre offset + scale · c and sd scale · h for the c and h that are estimated 
 
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from ..._numerics.pytree import Array, Tree
+from ..._numerics.backend import constant, where, xp
+from ..._numerics.broadcasting import over_components, over_units
+from ..._numerics.host import portable
+from ..._numerics.pytree import Array, Record, Tree
 from ..._numerics.special import exp
-from ..._numerics.staging import fetch, namespace
+from ..._numerics.staging import fetch
 from ..._numerics.units import Rows, map_units
+from ...data.base import Data
+from ...dist.conjugate import Conjugate
 from ...dist.predictive import TAIL_SHARES, TAIL_UNITS, with_doubt
-from ...posterior.update import update_component
+from ...posterior.update import component_marginal, has_closed_form
 from ...solvers.interior import Weights, penalised_weights
 from .components import SIZE, Components, components
 from .merging import merged
@@ -44,30 +47,44 @@ class Average(NamedTuple):
     evidence: Array  # the `units` and `noise` of `dist.predictive.Evidence`
 
 
-def _likelihoods(shared: Tree, block: Rows) -> tuple[Array, Array]:
+class _Table(Record):
+    """What `_likelihoods` needs besides the rows."""
+
+    model: Data
+    conjugate: Conjugate
+    centres: Array
+    sds: Array
+
+    @property
+    def _portable(self) -> bool:  # type: ignore[override]
+        kind = type(self.conjugate.at(self.centres, self.sds))
+        return self.model._portable and has_closed_form(self.model, kind)
+
+
+@portable
+def _likelihoods(table: _Table, block: Rows) -> tuple[Array, Array]:
     """Each row over its largest value, and the log of that."""
-    (model, conjugate, centres, sds), (columns, offset, log_scale) = shared, block.columns
+    model, (columns, offset, log_scale) = table.model, block.columns
     columns, weights = model._screened(Rows(columns, block.weights))
 
-    def one(row: Tree, offset: Array, scale: Array) -> Array:
-        components = conjugate.at(offset + scale * centres, scale * sds)
-        return jax.vmap(lambda own: update_component(own, model, *row)[0])(components)
+    def one(table: _Table, row: Tree, offset: Array, log_scale: Array) -> Array:
+        scale = exp(log_scale)
+        components = table.conjugate.at(offset + scale * table.centres, scale * table.sds)
+        return over_components(lambda own: component_marginal(own, model, *row), components)
 
-    logs = jnp.where(weights[:, None] > 0, jax.vmap(one)(columns, offset, exp(log_scale)), 0.0)
-    logs = jnp.where(jnp.isnan(logs), -jnp.inf, logs)
-    shift = jax.lax.stop_gradient(logs).max(axis=1)
-    return exp(jnp.clip(logs - shift[:, None], -300.0, 1.0)), shift
+    logs = where(weights[:, None] > 0, over_units(one, table, columns, offset, log_scale), 0.0)
+    logs = where(xp.isnan(logs), -xp.inf, logs)
+    shift = constant(logs).max(axis=1)
+    return exp(xp.clip(logs - shift[:, None], -300.0, 1.0)), shift
 
 
 def _softmax(logs: Array) -> tuple[Array, Array]:
-    xp = namespace()
     terms = xp.exp(logs - logs.max())
     return terms / terms.sum(), logs.max() + xp.log(terms.sum())
 
 
 def _unseen(fitted: Weights, densities: Array, tail: Array, counts: Array) -> Array:
     """Each row's density under weights fitted without it, by one Newton step."""
-    xp = namespace()
     # A row that holds less than one unit is left out whole.
     left, total = xp.minimum(counts, 1.0), counts.sum() + _PSEUDO.sum(axis=1)[:, None]
     kept = xp.maximum(1 - left * fitted.leverage, 0.0) / (1 - left / total)
@@ -76,7 +93,7 @@ def _unseen(fitted: Weights, densities: Array, tail: Array, counts: Array) -> Ar
 
 def _nearby(parts: Components, noise: Array, weights: Array) -> Array:
     """For each component, the weight in its candidate that the data cannot tell from it."""
-    xp, size = namespace(), weights.size
+    size = weights.size
     place, own = (a[:size].reshape(5, SIZE) for a in (parts.centres, noise**2 + parts.sds**2))
     both = own[..., None] + own[:, None]
     overlap = xp.minimum(xp.sqrt(2 * own[..., None] / both), 1.0)
@@ -85,11 +102,11 @@ def _nearby(parts: Components, noise: Array, weights: Array) -> Array:
 
 
 def average(units: Units, offset: Array, scale: Array, tol: Array, max_steps: int) -> Average:
-    xp, counts, total = namespace(), units.counts, units.counts.sum()
+    counts, total = units.counts, units.counts.sum()
     parts, size = components(units, offset, scale), len(TAIL_SHARES)
     own = (xp.broadcast_to(a, len(counts)) for a in (offset, xp.log(scale)))
     shared, rows = (
-        (units.model, units.conjugate, *parts[:2]),
+        _Table._unchecked(units.model, units.conjugate, *parts[:2]),
         Rows((units.rows.columns, *own), counts),
     )
     table, shift = fetch(map_units(_likelihoods, shared, rows, len(parts.sds)))

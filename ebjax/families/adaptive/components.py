@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..._numerics.backend import xp
 from ..._numerics.pytree import Array, Tree
 from ..._numerics.special import root
-from ..._numerics.staging import namespace, repeat
+from ..._numerics.staging import repeat
 from ...dist.predictive import TAIL_SDS, spread_nodes, tail_centres
 from .regression import OUTLYING, Units, regress
 from .rows import knots, slice_means
@@ -32,14 +33,14 @@ class Components(NamedTuple):
 
 def _conjugate_nodes(units: Units, offset: Array, scale: Array, centre: Array, sd: Array) -> Tree:
     """Centres, sds and masses that integrate flat priors on a conjugate prior's centre and sd."""
-    xp, conjugate = namespace(), units.conjugate
+    conjugate = units.conjugate
     residuals, variances, share, weights = units.residuals(
         offset + scale * centre, (scale * sd) ** 2, OUTLYING
     )
     # As many units of one total variance would tell as much about the sd.
     first, second = weights @ share + 1e-100, weights @ share**2 + 1e-200
     count, noise = first * first / second, sd * xp.sqrt(xp.maximum(first / second - 1, 1e-6))
-    sds, lengths = spread_nodes(sd, noise, count, _SPREADS, units.widest(centre))
+    sds, lengths = spread_nodes(sd, noise, count, np.arange(_SPREADS), units.widest(centre))
     precisions = (scale * sd) ** 2 / variances
     first, second = weights @ precisions, weights @ precisions**2
     noise = sd * xp.sqrt(xp.maximum(weights @ (precisions * (1 - share)) / second, 1e-300))
@@ -57,7 +58,6 @@ def _conjugate_nodes(units: Units, offset: Array, scale: Array, centre: Array, s
 
 def _mode(units: Units, offset: Array, scale: Array, start: Array) -> Array:
     """By mean shift, over about two of each unit's standard errors."""
-    xp = namespace()
 
     def step(mode: Array) -> Array:
         residuals, variances, _, weights = units.residuals(offset + scale * mode, 0.0, 2.0)
@@ -70,7 +70,7 @@ def _mode(units: Units, offset: Array, scale: Array, start: Array) -> Array:
 
 
 def components(units: Units, offset: Array, scale: Array) -> Components:
-    xp, counts, total, conjugate = namespace(), units.counts, units.counts.sum(), units.conjugate
+    counts, total, conjugate = units.counts, units.counts.sum(), units.conjugate
     bounded, (median, reach) = conjugate.bounded, units.start(offset, scale)
     lines = regress(units, offset, scale, xp.ones((len(counts), 1)), (median, reach, reach), 7)
     centre, sd = xp.clip(lines[0].coefficients[0], *units.ends), xp.exp(lines[1].coefficients[0])

@@ -1,7 +1,8 @@
 """A mixture with few components in place of one with many that are nearly equal."""
 
+from ..._numerics.backend import constant, xp
 from ..._numerics.pytree import Array
-from ..._numerics.staging import constant, namespace, while_loop
+from ..._numerics.staging import while_loop
 from ...dist.conjugate import Conjugate
 
 MOST_COMPONENTS = 28
@@ -23,7 +24,6 @@ def merged(
     That leaves an error of second order in D, the divergence between two components as a precise
     unit sees them. The component that would lose most starts each new group.
     """
-    xp = namespace()
     counts, places, variances = constant(
         (xp.maximum(units, _FEW) * weights, centres, sds**2 + (noise / 2) ** 2)
     )

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..._numerics.backend import xp
 from ..._numerics.pytree import Array
 from ..._numerics.special import root
-from ..._numerics.staging import fetch, namespace, repeat
+from ..._numerics.staging import fetch, repeat
 from ..._numerics.units import Rows
 from ...data.base import Data, ScaledData
 from ...dist.conjugate import Conjugate
@@ -36,7 +37,6 @@ class Units(NamedTuple):
 
     @classmethod
     def of(cls, model: Data, conjugate: Conjugate, rows: Rows) -> "Units":
-        xp = namespace()
         estimates, errors, counts = fetch(located(model, rows, conjugate.domain))
         if not isinstance(model, ScaledData):  # Its errors are those of θ itself.
             low, high = conjugate.domain
@@ -64,7 +64,7 @@ class Units(NamedTuple):
         A gamma of sd s has nearly all its mass at 0 and its mean in one unit of s², so that needs
         many units with events. A beta's variance is under mean · (1 − mean).
         """
-        xp, (low, high) = namespace(), self.conjugate.domain
+        low, high = self.conjugate.domain
         if not self.conjugate.bounded:
             return xp.inf
         seen = xp.minimum(
@@ -75,7 +75,7 @@ class Units(NamedTuple):
 
     def residuals(self, centres: Array, signal: Array, outlying: float) -> tuple[Array, ...]:
         """Working residuals, their variances, the part due to `signal`, and robust weights."""
-        xp, mean = namespace(), self.conjugate.mean(centres)
+        mean = self.conjugate.mean(centres)
         residuals = (self.estimates - mean) / self.conjugate.slope(mean)
         signal = signal * xp.maximum(1 + self.conjugate.curvature * self.errors**2, 0.0)
         variances = signal + (self.errors * self.stretch(centres)) ** 2
@@ -86,7 +86,7 @@ class Units(NamedTuple):
 
     def start(self, offset: Array, scale: Array) -> tuple[Array, Array]:
         """The median of (centres − offset) / scale, and a robust sd that includes the noise."""
-        xp, conjugate = namespace(), self.conjugate
+        conjugate = self.conjugate
         low, _, median, _, high = slice_means(
             (self.centres - offset) / scale, self.counts, _QUARTILES
         )
@@ -110,14 +110,14 @@ class Line(NamedTuple):
 
     def kept(self) -> Array:
         """The James–Stein factor of the slopes, or 0 unless Wald's test passes at about 5%."""
-        xp, slopes, covariance = namespace(), self.coefficients[1:], self.covariance[1:, 1:]
+        slopes, covariance = self.coefficients[1:], self.covariance[1:, 1:]
         wald, size = slopes @ xp.linalg.solve(covariance, slopes), len(slopes)
         return xp.where(wald > size + 2 * (2 * size) ** 0.5, 1 - size / xp.maximum(wald, size), 0.0)
 
 
 def _scored(design: Array, at: Array, scores: Array, information: Array, ridge: Array) -> Array:
-    matrix = (design.T * information) @ design + namespace().diag(ridge)
-    return namespace().linalg.solve(matrix, scores @ design - ridge * at)
+    matrix = (design.T * information) @ design + xp.diag(ridge)
+    return xp.linalg.solve(matrix, scores @ design - ridge * at)
 
 
 def regress(
@@ -128,7 +128,7 @@ def regress(
     `start` is the centre, the sd, and the sd of all the estimates. The design's columns have
     variance 1, and slopes have normal priors: of that last sd for β, and of sd 1 for γ.
     """
-    xp, (centre, sd, unit) = namespace(), start
+    centre, sd, unit = start
     size, moving = design.shape[1], unit * xp.asarray(scale)[..., None] * design
     first = 1.0 * (xp.arange(size) == 0)
     ridge, bounded = 1 - first + 1e-12, units.conjugate.bounded
@@ -170,7 +170,6 @@ def standardised(features: Array, counts: Array) -> tuple[Array, Array, Array]:
 
     So does a missing value.
     """
-    xp = namespace()
     known = (counts[:, None] > 0) & ~xp.isnan(features)
     total = xp.where(known.any(axis=0), counts @ known, 1.0)
     centre = counts @ xp.where(known, features, 0.0) / total

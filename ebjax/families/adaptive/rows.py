@@ -3,16 +3,17 @@
 import operator
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from ..._numerics import progress
+from ..._numerics.backend import constant, is_eager, xp
 from ..._numerics.cells import PHASE, Cells, added, moment_matched_rows
 from ..._numerics.columns import PIECE
 from ..._numerics.devices import by_unit, kept_whole
+from ..._numerics.host import portable
 from ..._numerics.pytree import Array, Tree
 from ..._numerics.special import exp, log
-from ..._numerics.staging import constant, fetch, namespace
+from ..._numerics.staging import fetch
 from ..._numerics.units import Rows, evenly_spread, fold_units, overview
 from ...data.base import Data, ScaledData
 from ..pilot import located, usable_weights
@@ -31,7 +32,6 @@ _SLICES = 96
 
 def slice_means(values: Array, weights: Array, levels: Array) -> Array:
     """The mean of the quantile function between each two `levels`, which is continuous."""
-    xp = namespace()
     order = xp.argsort(values)
     values, shares = values[order], weights[order] / weights.sum()
     reached = xp.concatenate([xp.zeros(1), xp.cumsum(shares)])
@@ -45,7 +45,6 @@ def slice_means(values: Array, weights: Array, levels: Array) -> Array:
 
 def knots(values: Array, weights: Array, units: Array, noise: Array, size: int) -> Array:
     """Increasing points, spaced as density^(-1/3): the best quantiser. Empty stretches get few."""
-    xp = namespace()
     inner = 1 / (1 + (3 * units + 3) ** xp.linspace(1, -1, _SLICES - 1))
     levels = xp.concatenate([xp.zeros(1), inner, xp.ones(1)])
     means = slice_means(values, weights, levels)
@@ -56,26 +55,27 @@ def knots(values: Array, weights: Array, units: Array, noise: Array, size: int) 
     return xp.interp(xp.linspace(0, 1, size), reached, means)
 
 
+@portable
 def _add_cells(shared: Tree, sums: Array, block: Rows) -> tuple[Array, None]:
     model, edges, origin, typical, bend, reference = shared
     columns, weights = model._screened(block)
-    position, error = model._locate(*jax.lax.stop_gradient(columns))
+    position, error = model._locate(*constant(columns))
     # Levels of log standard error grow wider away from the typical one.
     distance = log(error / typical) / bend
-    level = jnp.sign(distance) * log(jnp.abs(distance) + jnp.sqrt(1 + distance * distance))
-    level = jnp.clip(jnp.floor(3 * level + PHASE), -_LEVELS // 2, _LEVELS // 2 - 1)
+    level = xp.sign(distance) * log(xp.abs(distance) + xp.sqrt(1 + distance * distance))
+    level = xp.clip(xp.floor(3 * level + PHASE), -_LEVELS // 2, _LEVELS // 2 - 1)
     growth = exp((level + 0.5 - PHASE) / 3)
     length = _LENGTH * typical * exp(bend * (growth - 1 / growth) / 2)
-    middle = origin + length * (jnp.floor((position - origin) / length + PHASE) + 0.5 - PHASE)
-    place = jnp.searchsorted(edges, middle, method="scan_unrolled")
+    middle = origin + length * (xp.floor((position - origin) / length + PHASE) + 0.5 - PHASE)
+    place = xp.searchsorted(edges, middle, **({} if is_eager() else {"method": "scan_unrolled"}))
     a, b = columns[0] - reference, columns[1]
-    terms = weights[:, None] * jnp.stack([jnp.ones_like(a), a, b, a * a, a * b, b * b], axis=1)
+    terms = weights[:, None] * xp.stack([xp.ones_like(a), a, b, a * a, a * b, b * b], axis=1)
     return added(sums, (level.astype(int) + _LEVELS // 2) * _PLACES + place, terms), None
 
 
 def _layout(model: ScaledData, rows: Rows, seen: Survey) -> Tree:
     """Edges from a sample, and more in equal ratios out to the extremes that it may miss."""
-    xp, some = namespace(), kept_whole(evenly_spread(rows, 4 * MOST_DIRECT_ROWS))
+    some = kept_whole(evenly_spread(rows, 4 * MOST_DIRECT_ROWS))
     estimates, _, weights = fetch(located(model, some, model._domain))
     positions = xp.where(weights > 0, model._to_scale(estimates), seen.low)
     weights = weights + 1e-300
@@ -94,7 +94,7 @@ def _layout(model: ScaledData, rows: Rows, seen: Survey) -> Tree:
 
 def binned(model: ScaledData, rows: Rows, seen: Survey) -> Rows:
     """At most four rows for each cell. Columns after the second must be constant."""
-    xp, layout = namespace(), _layout(model, constant(rows), seen)
+    layout = _layout(model, constant(rows), seen)
     progress.begin("compressing", rows.size)
     empty = xp.zeros((_LEVELS * _PLACES, 6))
     sums = fold_units(_add_cells, (model, *layout), empty, rows, merge=operator.add, keep=False)[0]
@@ -115,7 +115,7 @@ def binned(model: ScaledData, rows: Rows, seen: Survey) -> Rows:
 
 def sample(data: Data, rows: Rows, used: tuple[int, ...]) -> tuple[Rows, Array]:
     """Some rows and their covariates. A sample counts for no more units than it holds."""
-    xp, size = namespace(), _SAMPLED_ROWS if isinstance(data, ScaledData) else MOST_DIRECT_ROWS
+    size = _SAMPLED_ROWS if isinstance(data, ScaledData) else MOST_DIRECT_ROWS
     both = rows._replace(columns=(rows.columns, data.covariates if used else None))
     if rows.size <= size:
         (columns, covariates), weights = kept_whole(fetch(both))

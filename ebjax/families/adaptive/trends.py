@@ -5,8 +5,9 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from ..._numerics.backend import xp
 from ..._numerics.pytree import Array
-from ..._numerics.staging import branch, each, namespace
+from ..._numerics.staging import branch, each
 from ...data.base import ScaledData
 from ...dist.adaptive import Trend
 from ...dist.predictive import TAIL_SHARES
@@ -26,7 +27,6 @@ class Found(NamedTuple):
 
 def trend_of(units: Units, covariates: Array) -> tuple[Trend, Array]:
     """With slopes of 0 where the evidence is weak; and each row's features about their centre."""
-    xp = namespace()
     # A custom likelihood's width follows its observation, and so is no covariate.
     errors = xp.log(units.errors / units.errors[0]) * isinstance(units.model, ScaledData)
     errors = xp.where(xp.abs(errors).max() > 1e-6, errors, 0.0)
@@ -57,7 +57,7 @@ def trend_of(units: Units, covariates: Array) -> tuple[Trend, Array]:
 
 def best(units: Units, trend: Trend, offsets: Array, tol: Array, max_steps: int) -> Found:
     """The best of no trend, a scale about 0, which leaves null effects there, and both."""
-    xp, varying = namespace(), (trend.above > trend.below).sum()
+    varying = (trend.above > trend.below).sum()
     zero, size = xp.zeros(()), xp.zeros(MOST_COMPONENTS + len(TAIL_SHARES))
     rest = xp.zeros(len(NAMES)), zero - xp.inf, zero, zero, xp.zeros((), int), xp.zeros(2)
     nothing = Average(size, size, size, *rest)
