@@ -279,15 +279,22 @@ def verdict(case, fit, certify):
     return f"log-likelihood off by {error:.2g}, {gain:.2g} to gain, {allowed:.2g} allowed"
 
 
-def change(index, case, fit):
-    """How the fit differs from the baseline, or an empty string. A stalled fit may converge."""
+def maximum(case, fit):
+    """The log-likelihood that was maximised. `LocationScale` holds its first stage's parameters,
+    which rounding moves along a flat ridge, so only that stage's maximum can be reproduced."""
+    if isinstance(case.family, fam.LocationScale):
+        fit = eb.fit(case.data(), fam.Normal(case.family.loc, case.family.scale))
+    return float(fit.log_likelihood)
+
+
+def change(index, case, fit, found):
+    """How the fit differs from the baseline, or an empty string. A stalled fit may go further."""
     status, total = BASELINE[index]["status"], float(BASELINE[index]["log_likelihood"])
     same = fit.status.name == status or (status == "STALLED" and fit.converged)
-    if same and abs(fit.log_likelihood - total) <= 2 * TOL * case.weights.sum() + 1e-12 * abs(
-        total
-    ):
+    difference = total - found if status == "STALLED" else abs(total - found)
+    if same and difference <= 2 * TOL * case.weights.sum() + 1e-12 * abs(total):
         return ""
-    return f"{fit.status.name} at {fit.log_likelihood!r}, from {status} at {total!r}"
+    return f"{fit.status.name} at {found!r}, from {status} at {total!r}"
 
 
 def outcome(index, seed=0, *, intervals=True):
@@ -299,7 +306,7 @@ def outcome(index, seed=0, *, intervals=True):
             warnings.simplefilter("ignore", eb.FitWarning)
             data = case.data()
             fit = eb.fit(data, case.family)
-            post = fit.posterior(data)
+            post, found = fit.posterior(data), maximum(case, fit)
             results = {"log_likelihood": fit.log_likelihood, "mean": post.mean(), "sd": post.sd()}
             results["prior"] = np.concatenate([np.ravel(a) for a in jax.tree.leaves(fit.prior)])
             if intervals and case.units.model != "vector":
@@ -310,7 +317,7 @@ def outcome(index, seed=0, *, intervals=True):
         return "crash", "".join(traceback.format_exception(error, limit=-2))
     if undefined := [name for name, values in results.items() if np.isnan(values).any()]:
         return "NaN", ", ".join(undefined)
-    if seed == 0 and (remark := change(index, case, fit)):
+    if seed == 0 and (remark := change(index, case, fit, found)):
         return "changed", remark
     if not fit.converged:
         return "not converged", f"{fit.status!r}, gap {fit.gap / fit.units:.2g} a unit"

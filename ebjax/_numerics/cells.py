@@ -24,6 +24,8 @@ _MAX_PROBES = 48
 _CONTENDED_ROWS = 2**14
 # Round numbers in the data stay off cell edges, where rounding would decide their cell.
 PHASE = 0.3819660112501051
+# Widths are often exactly half a level from the unit, as for counts from 0 to 2.
+_HALF = 0.5 + 1e-9
 
 # locate(shared, block) -> (the block with unusable rows weightless, positions, widths, kinds)
 # Kinds are whole numbers below 256, and units of different kinds never share a cell.
@@ -131,7 +133,7 @@ class _Insert:
         block, position, width, kind = self.locate(context, block)
         width = xp.maximum(width, 2.0**-49 * xp.abs(position))  # A cell spans several floats.
         level = xp.floor(
-            log(width / lattice.unit) * (lattice.levels_per_octave / math.log(2)) + 0.5
+            log(width / lattice.unit) * (lattice.levels_per_octave / math.log(2)) + _HALF
         )
         index = xp.floor((position - lattice.origin) / lattice.spacing(level) + PHASE)
         whole_level = (level + 4099 * kind).astype(xp.int64)

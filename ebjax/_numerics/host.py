@@ -21,7 +21,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # Compiled passes are several times faster, and take seconds to compile. Up to these many rows, and
 # rows times components in one pass, one analysis is over before they would start.
-MOST_ROWS, _MOST_ELEMENTS = 2**15, 2**24
+MOST_ROWS, _MOST_ELEMENTS = 2**15, 2**25
 # A block's intermediates stay in cache, and an operation on them outlasts its call from Python.
 _BLOCK_ELEMENTS = 2**16
 
@@ -66,6 +66,7 @@ def suits(step: Step, shared: Tree, rows: Rows, width: int) -> bool:
 def fold_on_host(
     step: Step, shared: Tree, carry: Tree, rows: Rows, width: int, keep: bool
 ) -> tuple[Tree, Tree]:
+    _keep_freed_memory()
     count = -(-rows.size * width // _BLOCK_ELEMENTS)
     size, parts = -(-rows.size // count), []
     for start in range(0, rows.size, size):
@@ -74,6 +75,15 @@ def fold_on_host(
         parts.append(values if keep else None)
     progress.advance(rows.size)
     return carry, jax.tree.map(lambda *blocks: np.concatenate(blocks), *parts)
+
+
+@functools.cache
+def _keep_freed_memory() -> None:
+    """glibc keeps freed memory up to twice the largest block that it has freed, if under 32 MB.
+
+    Otherwise it returns a block's intermediates to the system, and page faults double the time.
+    """
+    np.empty(31 * 2**20, np.uint8)
 
 
 def _sliced(rows: slice, array: np.ndarray) -> np.ndarray:

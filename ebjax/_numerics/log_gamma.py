@@ -9,6 +9,7 @@ import math
 from typing import NamedTuple
 
 from .backend import traced_once, where, xp
+from .broadcasting import may_hold, replaced
 from .derivatives import Function, with_partials
 from .pytree import Array
 from .special import LOG_2PI, exp, log, log1p, polynomial
@@ -55,40 +56,62 @@ def _exp_remainder(x: Array) -> Array:
     """(exp(x) - 1 - x) / x²."""
     near = xp.abs(x) < 0.4
     inverse = 1 / where(near, 1.0, x)
-    direct = ((exp(x) - 1) * inverse - 1) * inverse
-    return where(near, _series(_EXP)(where(near, x, 0.0)), direct)
+    return replaced(near, ((exp(x) - 1) * inverse - 1) * inverse, _series(_EXP), x)
+
+
+def _raised(inverse: Array) -> tuple[Array, Array, Array]:
+    """Whether x = 1 / `inverse` is below 8; x if so; and the inverse of x, raised by 8 if so."""
+    small = inverse > 1 / 8
+    x = 1 / where(small, inverse, 1.0)
+    return small, x, where(small, 1.0, inverse) / where(small, x + 8, 1.0)
+
+
+def _rising(x: Array) -> Array:
+    """(x + 1) ... (x + 7), with factors paired around x + 4."""
+    square = (x + 4) * (x + 4)
+    return (x + 4) * (square - 1) * (square - 4) * (square - 9)
 
 
 @traced_once
-def _stirling(inverse: Array) -> tuple[Array, Array, Array, Array]:
-    """The remainder at x = 1 / `inverse` as term - log(factor), and two derivatives in `inverse`.
+def _stirling(inverse: Array) -> tuple[Array, Array]:
+    """The remainder at x = 1 / `inverse` as term - log(factor).
 
-    Below 8, x is raised by 8 through the recurrence. Callers take one log of several factors.
+    Below 8, x is raised through the recurrence. Callers take one log of several factors.
     """
-    small = inverse > 1 / 8
-    x = 1 / where(small, inverse, 1.0)
-    w = where(small, 1.0, inverse) / where(small, x + 8, 1.0)
-    term, slope, bend = (_series(c)(w * w) for c in (_STIRLING, _STIRLING_SLOPE, _STIRLING_BEND))
-    # (x + 1) ... (x + 7), with factors paired around x + 4, and two derivatives of its log.
-    square, step = (x + 4) * (x + 4), log(1 + 8 * inverse)
-    rising = (x + 4) * (square - 1) * (square - 4) * (square - 9)
+    small, x, w = _raised(inverse)
+    term = w * _series(_STIRLING)(w * w)
+    if not may_hold(small):
+        return term, 1.0
+    return (
+        term + where(small, (x + 0.5) * log(1 + 8 * inverse) - 8, 0.0),
+        where(small, _rising(x) * ((w * w) * w) ** 2 * w, 1.0),
+    )
+
+
+@traced_once
+def _stirling_slopes(inverse: Array) -> tuple[Array, Array]:
+    """The remainder's first two derivatives in `inverse`."""
+    small, x, w = _raised(inverse)
+    slope, bend = (_series(c)(w * w) for c in (_STIRLING_SLOPE, _STIRLING_BEND))
+    if not may_hold(small):
+        return slope, w * bend
+    # Two derivatives of the log of the rising product.
+    square, rising = (x + 4) * (x + 4), _rising(x)
     rate = (((7 * square - 70) * square + 147) * square - 36) / rising
     curve = (x + 4) * ((42 * square - 280) * square + 294) / rising - rate * rate
     # The first two derivatives in x, without their poles at 0.
-    first = step - (0.5 + slope * w) * w - rate
+    first = log(1 + 8 * inverse) - (0.5 + slope * w) * w - rate
     second = w * (1 + w * (0.5 + w * (2 * slope + w * w * bend))) - curve
     return (
-        w * term + where(small, (x + 0.5) * step - 8, 0.0),
-        where(small, rising * ((w * w) * w) ** 2 * w, 1.0),
         where(small, x * (0.5 - x * first), slope),
         where(small, x * x * (x * (2 * first + x * second - 1) - 0.5), w * bend),
     )
 
 
-@with_partials(with_partials(lambda v: _stirling(v)[3])(lambda v: _stirling(v)[2]))
+@with_partials(with_partials(lambda v: _stirling_slopes(v)[1])(lambda v: _stirling_slopes(v)[0]))
 def stirling_remainder(inverse: Array) -> Array:
     """log Γ(x) - (x - 1/2) log x + x - log(2π) / 2, at x = 1 / `inverse`."""
-    term, factor, _, _ = _stirling(inverse)
+    term, factor = _stirling(inverse)
     return term - log(factor)
 
 
@@ -101,16 +124,16 @@ def log_poisson_peak(count: Array) -> Array:
 
 def _peak_bend(count: Array, dispersion: Array) -> Array:
     kept = 1 / (1 + count * dispersion)
-    (*_, slope, bend), share = _stirling(dispersion * kept), count * kept
+    (slope, bend), share = _stirling_slopes(dispersion * kept), count * kept
     of_sum = kept**2 * (bend * kept**2 - 2 * share * slope)
-    return where(count > 0, of_sum - _stirling(dispersion)[3] + 0.5 * share**2, 0.0)
+    return where(count > 0, of_sum - _stirling_slopes(dispersion)[1] + 0.5 * share**2, 0.0)
 
 
 @with_partials(None, _peak_bend)
 def _peak_slope(count: Array, dispersion: Array) -> Array:
     kept = 1 / (1 + count * dispersion)
-    of_sum = _stirling(dispersion * kept)[2] * kept**2
-    return where(count > 0, of_sum - _stirling(dispersion)[2] - 0.5 * count * kept, 0.0)
+    of_sum = _stirling_slopes(dispersion * kept)[0] * kept**2
+    return where(count > 0, of_sum - _stirling_slopes(dispersion)[0] - 0.5 * count * kept, 0.0)
 
 
 @with_partials(None, _peak_slope)

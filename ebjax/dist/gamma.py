@@ -107,7 +107,7 @@ def shape_of(spread: Array) -> Array:
     """1 / spread², held at a size that no tail can tell from a larger one, but infinite at 0."""
     tiny = xp.abs(spread) < LARGEST_SHAPE**-0.5
     held = where(spread == 0, xp.inf, LARGEST_SHAPE)
-    return where(tiny, held, where(tiny, 1.0, spread) ** -2)
+    return where(tiny, held, 1 / where(tiny, 1.0, spread) ** 2)
 
 
 def spread_of(shape: Array) -> Array:

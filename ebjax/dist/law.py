@@ -65,7 +65,7 @@ class Component(Law):
 
     _chart_range: ClassVar[tuple[float, float]] = (-xp.inf, xp.inf)
 
-    _is_normal: ClassVar[bool] = False
+    _is_normal: ClassVar[bool] = False  # A point is one, with sd 0.
 
     def _from_chart(self, u: Array) -> tuple[Array, Array]:
         """θ, and the log density of u."""
@@ -88,6 +88,7 @@ def covers_the_line(kind: Any) -> bool:
 class Atom(Component):
     """All mass at `loc`."""
 
+    _is_normal = True
     loc: Array
 
     def _moments(self) -> tuple[Array, Array]:

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from .._numerics.backend import is_eager, where, xp
-from .._numerics.broadcasting import dot, iterate, take
+from .._numerics.broadcasting import dot, iterate, may_hold, take
 from .._numerics.derivatives import with_slope
-from .._numerics.gaussian import ROOT_2PI, bell, mills
+from .._numerics.gaussian import ROOT_2PI, bell, mills, normal_tails
 from .._numerics.pytree import Array, Tree
 from .._numerics.special import exp, log, normal_quantile
 
@@ -80,18 +80,34 @@ def _of_normals(weights: Array, means: Array, sds: Array, q: Array) -> tuple[Arr
     return found.point, found.done
 
 
-def _mixture_guess(law: Any, q: Array, bottom: Array, top: Array) -> tuple[Array, Array]:
+def _beside_spike(weights: Array, means: Array, sds: Array, q: Array) -> tuple[Array, Array]:
+    """`_of_normals`, where components of sd 0 may share one place.
+
+    The quantile is that place, or one of the other components at a level that allows for it.
+    """
+    point, smooth = (sds == 0) & (weights > 0), (sds > 0) & (weights > 0)
+    sds = where(smooth, sds, where(smooth, sds, 0.0).max(axis=0))
+    if not may_hold(point):
+        return _of_normals(weights, means, sds, q)
+    place, weights = take(means, xp.argmax(point, axis=0)), where(smooth, weights, 0.0)
+    below, above = (dot(weights, tail) for tail in normal_tails((place - means) / sds))
+    # How far the level is inside the spike. Near its ends rounding decides, in the full search.
+    depth, rest = xp.minimum(1 - below / q, 1 - above / (1 - q)), below + above
+    level = where(depth > 0, 0.0, where(below > q, q / rest, 1 - (1 - q) / rest))
+    found, done = _of_normals(weights / rest, means, sds, level)
+    certain = (xp.abs(depth) > 1e-9) & ~(point & (means != place)).any(axis=0)
+    return where(depth > 0, place, found), done & certain
+
+
+def _mixture_guess(law: Any, q: Array, hull: Tree, moments: Tree) -> tuple[Array, Array]:
     """With each component taken as normal, and whether that is exact.
 
     Distances from an end of the support are first replaced by their cube roots.
     """
     weights, (means, variances) = law._joined(lambda component: component._moments())
-    mean, variance = law._moments()
+    (bottom, top), (mean, variance) = hull, moments
     if all(group.components._is_normal for group in law.groups):
-        smooth = (variances > 0) | (weights == 0)
-        sds = xp.sqrt(where((variances > 0) & (weights > 0), variances, variance))
-        point, done = _of_normals(weights, means, sds, q)
-        return point, done & smooth.all(axis=0)
+        return _beside_spike(weights, means, xp.sqrt(variances), q)
     edge, side = (
         where(mean - bottom < top - mean, bottom, top),
         where(mean - bottom < top - mean, 1.0, -1.0),
@@ -149,7 +165,7 @@ def _search(law: Any, q: Array) -> Array:
     guess = _guess(q, mean, xp.sqrt(variance), bottom, top)
     exact = xp.asarray(False)
     if sum(group.size for group in getattr(law, "groups", ())) > _FEW_COMPONENTS:
-        better, exact = _mixture_guess(law, q, bottom, top)
+        better, exact = _mixture_guess(law, q, (bottom, top), (mean, variance))
         guess = where((better > bottom) & (better < top), better, guess)
     guess = where((guess > bottom) & (guess < top), guess, mean)
     guess = where((guess >= bottom) & (guess <= high), guess, _float_between(low, high))

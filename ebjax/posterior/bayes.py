@@ -372,7 +372,8 @@ def for_each_unit(
         found: Any = None
         index = None
         for guarded, argument in _tiers(law, model, shared):
-            hasty, cost = isinstance(argument, Hasty), width + cost_of(law, model)
+            # NumPy drops the rows that have finished a search, and so needs no smaller blocks.
+            hasty, cost = isinstance(argument, Hasty), width * (not on_host) + cost_of(law, model)
             if isinstance(argument, Hasty | Integrand) and not discrete:
                 cost *= argument.nodes if isinstance(argument, Hasty) else _ADAPTIVE_NODES
             part = map_units(
