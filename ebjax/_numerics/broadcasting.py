@@ -110,8 +110,8 @@ def iterate(
     if not is_eager():
         return jax.lax.while_loop(proceed, functools.partial(step, given), state)
     size = max(np.shape(leaf)[-1:] for leaf in [*jax.tree.leaves((given, state)), np.ones(1)])
-    state = final = jax.tree.map(lambda leaf: np.array(np.broadcast_to(leaf, size)), state)
-    rows = np.arange(*size)
+    state = jax.tree.map(lambda leaf: np.broadcast_to(leaf, size), state)
+    final, rows = jax.tree.map(np.array, state), np.arange(*size)
     while (going := proceed(state)).any():
         if not going.all():
             kept, rows = np.flatnonzero(going), rows[going]

@@ -61,7 +61,8 @@ class Taylor(np.lib.mixins.NDArrayOperatorsMixin):
         if ufunc is np.matmul:
             return bilinear(ufunc, *args)
         if ufunc in (np.minimum, np.maximum):
-            return np.where((args[0] < args[1]) == (ufunc is np.minimum), *args)
+            first = value_of(args[0])
+            return np.where((first == ufunc(*map(value_of, args))) | np.isnan(first), *args)
         values = list(map(value_of, args))
         result = ufunc(*values)
         if ufunc in _STEPWISE or result.dtype == bool:
@@ -75,6 +76,8 @@ class Taylor(np.lib.mixins.NDArrayOperatorsMixin):
             return _jointly(lambda *sides: np.where(args[0], *sides), args[1:], whole=False)
         if function in (np.stack, np.concatenate):
             return _jointly(lambda *parts: function(parts, *args[1:], **options), args[0])
+        if function is np.clip:
+            return np.minimum(np.maximum(args[0], args[1]), args[2])
         if function is np.append:
             return np.concatenate([np.atleast_1d(part) for part in args])
         if function in (np.broadcast_to, np.moveaxis, np.atleast_1d, np.atleast_2d):
