@@ -3,12 +3,12 @@
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from ._numerics.arrays import Check, as_array, passes
-from ._numerics.backend import is_eager, xp
+from ._numerics.backend import is_eager, where, xp
 from ._numerics.derivatives import with_slope
+from ._numerics.host import portable
 from ._numerics.incomplete import student_tails
 from ._numerics.labels import shared_labels
 from ._numerics.precision import in_float64
@@ -107,7 +107,7 @@ def tweedie(prior: Distribution, data: Data) -> Array:
 
 
 def _tweedie(prior: Distribution, data: Data) -> Array:
-    return summarise(prior, data, None, None, summary=FromMarginal(_mean_from_marginal), width=0)
+    return summarise(prior, data, None, None, summary=FromMarginal(_mean_from_marginal))
 
 
 def _mean_from_marginal(log_marginal: Any, model: Data, first: Array, second: Array) -> Array:
@@ -168,21 +168,23 @@ def _variance_prior(data: Any, prior: Any) -> ScaledInvChi2:
     return prior
 
 
+@portable
 def _scale_and_df(law: Any, _: None, __: None) -> tuple[Array, Array]:
     posterior = law._published()
     return posterior.scale, posterior.df
 
 
 def _moderated(prior: ScaledInvChi2, data: VarianceData) -> tuple[Array, Array]:
-    return summarise(prior, data, None, None, summary=_scale_and_df, width=0)
+    return summarise(prior, data, None, None, summary=_scale_and_df)
 
 
+@portable
 def _test(law: Any, own: Tree, _: None) -> ModeratedT:
     variance, df = _scale_and_df(law, None, None)
-    df = jnp.where(df > own[2], own[2], df)
-    se = own[1] * jnp.sqrt(variance)
+    df = where(df > own[2], own[2], df)
+    se = own[1] * xp.sqrt(variance)
     t = own[0] / se
-    return ModeratedT(t, df, 2 * student_tails(jnp.abs(t), df)[1], se)
+    return ModeratedT(t, df, 2 * student_tails(xp.abs(t), df)[1], se)
 
 
 def _moderated_t(

@@ -6,6 +6,7 @@ axis in each reduction, and uses these helpers wherever else a shape matters.
 """
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -45,9 +46,31 @@ def over_components(function: Callable[..., T], *args: Tree, **options: Any) -> 
     return (function if is_eager() else jax.vmap(function, **options))(*args)
 
 
-def for_each(function: Callable[[Array], Array], values: Sequence[Array]) -> Sequence[Array]:
-    """`function` of a few numbers in turn. It is traced once."""
-    return list(map(function, values)) if is_eager() else jax.vmap(function)(jnp.stack(values))
+def over_points(function: Callable[..., Array], given: Tree, *points: Array) -> Array:
+    """`function(given, *point)` for each entry of shared vectors, along a new first axis.
+
+    On NumPy, each unit at each point becomes a unit.
+    """
+    if not is_eager():
+        return jax.vmap(functools.partial(function, given))(*points)
+    count, size = len(points[0]), _units_in(given)
+    tiled = jax.tree.map(lambda a: np.tile(a, count) if _units_in(a) > 1 else a, given)
+    result = function(tiled, *(np.repeat(values, size) for values in points))
+    own = np.shape(result)[:-1]
+    result = np.broadcast_to(result, (*own, count * size)).reshape(*own, count, size)
+    return np.moveaxis(result, -2, 0)
+
+
+def _units_in(tree: Tree) -> int:
+    return max((np.shape(leaf)[-1] for leaf in jax.tree.leaves(tree) if np.ndim(leaf)), default=1)
+
+
+def for_each(function: Callable[..., T], *sequences: Sequence[Array]) -> list[T]:
+    """`map` over a few numbers. `function` is traced once."""
+    if is_eager():
+        return list(map(function, *sequences))
+    results = jax.vmap(function)(*map(jnp.stack, sequences))
+    return [jax.tree.map(operator.itemgetter(i), results) for i in range(len(sequences[0]))]
 
 
 def unit_first(tree: T) -> T:
@@ -109,21 +132,34 @@ def iterate(
     """
     if not is_eager():
         return jax.lax.while_loop(proceed, functools.partial(step, given), state)
-    size = max(np.shape(leaf)[-1:] for leaf in [*jax.tree.leaves((given, state)), np.ones(1)])
+    size = _units_in((given, state))
     state = jax.tree.map(lambda leaf: np.broadcast_to(leaf, size), state)
-    final, rows = jax.tree.map(np.array, state), np.arange(*size)
+    rows, finished = np.arange(size), []
     while (going := proceed(state)).any():
         if not going.all():
-            kept, rows = np.flatnonzero(going), rows[going]
-            given, state = jax.tree.map(functools.partial(_of_units, kept), (given, state))
+            finished.append(_of_units(~going, (rows, state)))
+            rows, given, state = _of_units(going, (rows, given, state))
         state = step(given, state)
-        for whole, part in zip(*map(jax.tree.leaves, (final, state)), strict=True):
-            whole[rows] = part
-    return final
+    if not finished:
+        return state
+    rows, state = jax.tree.map(lambda *parts: np.concatenate(parts), *finished, (rows, state))
+    return jax.tree.map(operator.itemgetter(rows.argsort()), state)
 
 
-def _of_units(kept: Array, array: Array) -> Array:
-    return array if np.shape(array)[-1:] in ((), (1,)) else array.take(kept, axis=-1)
+def _of_units(mask: Array, tree: T) -> T:
+    kept = np.flatnonzero(mask)
+    return jax.tree.map(
+        lambda a: np.take(a, kept, -1) if np.shape(a)[-1:] == mask.shape else a, tree
+    )
+
+
+def elementwise(function: Callable[..., T], *args: Array) -> T:
+    """`function` of numbers, which may use vectors of its own. On NumPy, each element is a unit."""
+    if not is_eager():
+        return function(*args)
+    shape = np.broadcast_shapes(*map(np.shape, args))
+    result = function(*(np.broadcast_to(array, shape).ravel() for array in args))
+    return jax.tree.map(lambda array: np.reshape(array, shape), result)
 
 
 def may_hold(mask: Array) -> bool:

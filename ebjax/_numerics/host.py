@@ -21,7 +21,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # Compiled passes are several times faster, and take seconds to compile. Up to these many rows, and
 # rows times components in one pass, one analysis is over before they would start.
-MOST_ROWS, _MOST_ELEMENTS = 2**15, 2**25
+MOST_ROWS, MOST_ELEMENTS = 2**15, 2**25
 # A block's intermediates stay in cache, and an operation on them outlasts its call from Python.
 _BLOCK_ELEMENTS = 2**16
 
@@ -34,11 +34,15 @@ def portable(function: F) -> F:
     return function
 
 
-@contextlib.contextmanager
-def sized_by(inputs: Tree) -> Iterator[None]:
+def sized_by(inputs: Tree) -> contextlib.AbstractContextManager[None]:
     """Scopes one call. A large problem compiles even its passes over compressed rows."""
     leaves = jax.tree.leaves(inputs)
-    token = _SMALL.set(all(type(a) is np.ndarray and a.shape[:1] <= (MOST_ROWS,) for a in leaves))
+    return small_if(all(type(a) is np.ndarray and a.shape[:1] <= (MOST_ROWS,) for a in leaves))
+
+
+@contextlib.contextmanager
+def small_if(condition: bool) -> Iterator[None]:
+    token = _SMALL.set(condition)
     try:
         yield
     finally:
@@ -59,7 +63,7 @@ def runs_on_host(*trees: Tree) -> bool:
 
 
 def suits(step: Step, shared: Tree, rows: Rows, width: int) -> bool:
-    few = rows.size * width <= _MOST_ELEMENTS and 0 < rows.size <= 4 * MOST_ROWS
+    few = rows.size * width <= MOST_ELEMENTS and 0 < rows.size <= 4 * MOST_ROWS
     return few and getattr(step, "portable", False) and runs_on_host(shared, rows)
 
 

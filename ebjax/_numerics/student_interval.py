@@ -1,10 +1,9 @@
 """The t density over an interval, for moments by a fixed rule and for its mean from the tails."""
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.lax import stop_gradient
 
+from .backend import constant, where, xp
+from .broadcasting import dot, for_each, vector
 from .incomplete import student_tails
 from .pytree import Array
 from .special import exp, log, log1p
@@ -24,7 +23,7 @@ def _log_ratio(start: Array, r: Array, df: Array) -> Array:
 def _steepness(z: Array, df: Array) -> Array:
     """The reciprocal of the distance over which the density changes much, near z >= 0."""
     curvature = (df + 1) / (df + z * z)
-    return curvature * z + jnp.sqrt(curvature)
+    return curvature * z + xp.sqrt(curvature)
 
 
 def _far_tail_ratio(z: Array, df: Array) -> Array:
@@ -43,17 +42,17 @@ def log_mean_density(near: Array, width: Array, df: Array, log_peak: Array) -> A
     middle = near + width / 2
     short = width * _steepness(middle, df) < 0.2
     far = ~short & (near > _FAR)
-    half, centre = jnp.where(short, width / 2, 0.0), jnp.where(short, middle, 0.0)
-    by_rule = exp(_log_ratio(centre, half * _SHORT[0], df)) @ (_SHORT[1] / 2)
-    start, length = jnp.where(far, near, _FAR), jnp.where(far, width, 1.0)
+    half, centre = where(short, width / 2, 0.0), where(short, middle, 0.0)
+    by_rule = dot(vector(_SHORT[1] / 2), exp(_log_ratio(centre, half * vector(_SHORT[0]), df)))
+    start, length = where(far, near, _FAR), where(far, width, 1.0)
     beyond = exp(_log_ratio(start, length, df)) * _far_tail_ratio(start + length, df)
     by_series = _far_tail_ratio(start, df) - beyond
-    ends = jnp.where(short | far, 1.0, jnp.stack([near, near + width]))
-    tails = jax.vmap(student_tails, (0, None))(ends, df)[1]
-    mass = jnp.where(far, by_series, tails[0] - tails[1])
-    mean = jnp.where(short, by_rule, mass / jnp.where(short, 1.0, width))
-    height = log_peak + _log_ratio(0.0, jnp.where(short, centre, start), df)
-    return log(mean) + jnp.where(short | far, height, 0.0)
+    ends = [where(short | far, 1.0, end) for end in (near, near + width)]
+    tails = for_each(lambda end: student_tails(end, df)[1], ends)
+    mass = where(far, by_series, tails[0] - tails[1])
+    mean = where(short, by_rule, mass / where(short, 1.0, width))
+    height = log_peak + _log_ratio(0.0, where(short, centre, start), df)
+    return log(mean) + where(short | far, height, 0.0)
 
 
 def _graded(x: Array, rate: Array) -> tuple[Array, Array]:
@@ -71,16 +70,16 @@ def side_rule(start: Array, length: Array, df: Array) -> tuple[Array, Array]:
 
     The density must fall from `start`, unless `length` is small next to its scale. df is finite.
     """
-    z, span, nu = stop_gradient((jnp.abs(start), jnp.abs(length), df))
+    z, span, nu = constant((xp.abs(start), xp.abs(length), df))
     # Beyond `reach`, even r² times the density is negligible.
-    power = 56 / jnp.maximum(nu - 2, 0.25)
-    growth = (nu + z * z) * jnp.where(power < 0.01, 1.01 * power, exp(power) - 1)
-    reach = growth / (z + jnp.sqrt(z * z + growth))
+    power = 56 / xp.maximum(nu - 2, 0.25)
+    growth = (nu + z * z) * where(power < 0.01, 1.01 * power, exp(power) - 1)
+    reach = growth / (z + xp.sqrt(z * z + growth))
     cut = span > reach
-    covered = jnp.where(cut, reach, length)
-    rate = log1p(4 * stop_gradient(jnp.abs(covered)) * _steepness(z, nu)) / 2**_SQUARINGS
-    (grade, slope), unit = _graded(_NODES, rate), 1 / _graded(jnp.ones(()), rate)[0]
+    covered = where(cut, reach, length)
+    rate = log1p(4 * constant(xp.abs(covered)) * _steepness(z, nu)) / 2**_SQUARINGS
+    (grade, slope), unit = _graded(vector(_NODES), rate), 1 / _graded(xp.ones(()), rate)[0]
     r = covered * unit * grade
     density = exp(_log_ratio(start, r, df))
-    share = jnp.where(cut, reach / jnp.where(cut, length, 1.0), 1.0)
-    return r, share * unit * _WEIGHTS * slope * density
+    share = where(cut, reach / where(cut, length, 1.0), 1.0)
+    return r, share * unit * vector(_WEIGHTS) * slope * density

@@ -80,7 +80,7 @@ class Taylor(np.lib.mixins.NDArrayOperatorsMixin):
             return np.minimum(np.maximum(args[0], args[1]), args[2])
         if function is np.append:
             return np.concatenate([np.atleast_1d(part) for part in args])
-        if function in (np.broadcast_to, np.moveaxis, np.atleast_1d, np.atleast_2d):
+        if function in _REARRANGING:
             return _linear(lambda array: function(array, *args[1:], **options), self)
         return NotImplemented
 
@@ -173,6 +173,7 @@ def _of_one(first: Callable[..., Array], second: Callable[..., Array] | None = N
     return lambda y, x: ([lambda: first(y, x)], {(0, 0): lambda: second(y, x)} if second else {})
 
 
+_REARRANGING = np.broadcast_to, np.moveaxis, np.atleast_1d, np.atleast_2d, np.reshape, np.take
 _STEPWISE = np.sign, np.floor, np.rint
 # By ufunc, `firsts` and `seconds` of `chained` from the result and the arguments. None is 1.
 _PARTIALS: dict[Any, Any] = {

@@ -16,7 +16,7 @@ from ..dist.blend import Blend
 from ..dist.law import Law
 from ..dist.predictive import components_of
 from ..posterior.bayes import FromUnit
-from ..posterior.passes import SEARCH_WIDTH, summarise
+from ..posterior.passes import summarise
 from ..posterior.running import list_rates
 from ..posterior.summaries import interval
 from ..posterior.update import Unit
@@ -171,12 +171,10 @@ def _columns(
     predictive: Distribution, own: Distribution | None, data: Data, level: Any, asked: Question
 ) -> dict[str, Array]:
     """No rate is below that under `own`."""
-    table = summarise(predictive, data, level, asked, summary=_ROW, width=SEARCH_WIDTH, fitted=True)
+    table = summarise(predictive, data, level, asked, summary=_ROW, search=True, fitted=True)
     if own is None:
         return table
-    least = summarise(
-        own, data, None, asked._replace(margin=None), summary=_ROW, width=0, fitted=True
-    )
+    least = summarise(own, data, None, asked._replace(margin=None), summary=_ROW, fitted=True)
     return table | {name: xp.maximum(table[name], rate) for name, rate in least.items()}
 
 

@@ -26,6 +26,7 @@ from .survey import Survey
 # Lengths of the coordinates. An optimum too near to 0 for the first gains under 1e-10 a unit.
 _RADII = 0.003, 0.01, 0.03, 0.1, 0.3
 _BESIDE_ZERO = 1e-6
+_FEW_ROWS = 512  # Up to this, further starts cost under a second.
 
 
 class LogSpline(OnGrid, SmoothFamily):
@@ -113,7 +114,10 @@ class LogSpline(OnGrid, SmoothFamily):
         start = None if init is None else nearest(init.atoms, init.weights, 1e-300)
         checks = [*self._checks(), model._unsuitable(grid, "grid")]
         objective = Objective(terms, rows, seen.total_weight, cells)
-        return Plan(terms, (origin, fault), objective, sample, Starts(candidates, 1), start, checks)
+        # On a few rows with large weights the penalty is negligible, and there are several maxima.
+        tabulated = data.weights is not None and rows.size <= _FEW_ROWS
+        starts = Starts(candidates, 1, always=tuple(range(len(shrunk) * tabulated)))
+        return Plan(terms, (origin, fault), objective, sample, starts, start, checks)
 
     def _search(self, plan: Plan, tol: Array, solver: Solver) -> Summit:
         """α = 0 always looks like a summit, but is one only if no slope there beats the penalty."""

@@ -7,6 +7,7 @@ from .._numerics.derivatives import expanded
 from .._numerics.pytree import Array, Tree
 from .._numerics.units import Rows
 from ..dist.law import Law
+from ..posterior.update import is_portable
 from ..solvers.objective import Terms
 from .links import Link
 from .pilot import sample_limit
@@ -21,7 +22,7 @@ class ParametricTerms(Marginal):
 
     @property
     def _portable(self) -> bool:  # type: ignore[override]
-        return self.width == 1 and self.model._portable and self.family._portable
+        return self.family._portable and is_portable(self.model, self.family._component)
 
     @property
     def usual_rows(self) -> int:  # type: ignore[override]

@@ -12,7 +12,7 @@ from .._numerics.units import Rows
 from ..data.base import FAR_LOG_KERNEL, Data, ScaledData
 from ..dist import Distribution
 from ..dist.law import Component
-from ..posterior.update import component_marginal, has_closed_form
+from ..posterior.update import component_marginal, is_portable
 from ..solvers import EM, Newton, compression, driver
 from ..solvers.mixture import Likelihood, MixtureSolver, Problem
 from ..solvers.sensitivity import Solved
@@ -29,9 +29,7 @@ class ComponentLikelihood(Record):
     kind: ClassVar[type[Component]]
     model: Data
 
-    _portable = property(
-        lambda self: self.model._portable and has_closed_form(self.model, self.kind)
-    )
+    _portable = property(lambda self: is_portable(self.model, self.kind))
 
     def component(self, value: Array) -> Component:
         raise NotImplementedError

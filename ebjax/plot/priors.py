@@ -2,10 +2,11 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from matplotlib.axes import Axes
 
+from .._numerics.backend import xp
+from .._numerics.host import portable
 from .._numerics.pytree import Array
 from ..dist import Conditional, Discrete, Distribution, ScaledInvChi2, Trended
 from ..dist.blend import Blend, groups_of
@@ -67,8 +68,9 @@ def prior(fit_or_prior: Any, ax: Axes | None = None) -> Axes:
     return ax
 
 
+@portable
 def _atoms(law: Law, _: None, __: None) -> Array:
-    return jnp.stack(Blend._unchecked(groups_of(law))._atoms())
+    return xp.stack(xp.broadcast_arrays(*Blend._unchecked(groups_of(law))._atoms()))
 
 
 class _Average:

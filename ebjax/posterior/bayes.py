@@ -14,7 +14,7 @@ from .._numerics.arrays import Check, raise_first
 from .._numerics.backend import constant, is_eager, where, xp
 from .._numerics.broadcasting import over_units
 from .._numerics.columns import derived
-from .._numerics.host import runs_on_host
+from .._numerics.host import MOST_ELEMENTS, runs_on_host
 from .._numerics.pytree import Array, Tree
 from .._numerics.roughness import Integrand, rough_points
 from .._numerics.staging import compiled, fetch, round_up, with_capacity
@@ -26,13 +26,15 @@ from ..dist import Conditional, Discrete, Distribution, Mixture, PointMass
 from ..dist.base import LawSummary
 from ..dist.blend import groups_of
 from ..dist.law import Law, covers_the_line
-from .update import QUADRATURE_WIDTH, has_closed_form, log_marginal, update
+from .update import QUADRATURE_WIDTH, has_closed_form, is_portable, log_marginal, update
 
 T = TypeVar("T")
 
 # Under jit, trimming the prior means compiling twice, which fewer units do not repay.
 _MANY_TRACED_UNITS = 2**13
-_ADAPTIVE_NODES = 2**11
+_ADAPTIVE_NODES, _NODES_AT_ONCE = 2**11, 8
+# Under XLA a block's quantile searches all wait for its slowest, so a mixture gets small blocks.
+SEARCH_WIDTH = 128
 
 
 def _sorted_if_discrete(prior: Distribution) -> Distribution:
@@ -124,19 +126,14 @@ def leaves_domain(law: Law, model: Data) -> Array:
     return (low < model._domain[0]) | (high > model._domain[1])
 
 
-def cost_of(law: Law, model: Data) -> int:
+def cost_of(law: Law, model: Data, nodes: int = QUADRATURE_WIDTH) -> int:
     """About how many values one unit's update holds. `law` may be abstract."""
     if isinstance(law, Discrete):
         return law.atoms.shape[0]
     return sum(
-        group.size * (1 if has_closed_form(model, type(group.components)) else QUADRATURE_WIDTH)
+        group.size * (1 if has_closed_form(model, type(group.components)) else nodes)
         for group in groups_of(law)
     )
-
-
-def _is_closed(law: Law, model: Data) -> bool:
-    groups = () if isinstance(law, Discrete) else groups_of(law)
-    return all(has_closed_form(model, type(group.components)) for group in groups)
 
 
 def _tiers(law: Law, model: Data, shared: Tree) -> Iterator[tuple[bool, Tree]]:
@@ -151,7 +148,7 @@ def _tiers(law: Law, model: Data, shared: Tree) -> Iterator[tuple[bool, Tree]]:
             yield guarded, Hasty._unchecked(shared, None) if integrating else shared
     elif integrating:
         kinds = [type(group.components) for group in groups_of(law)]
-        if _is_closed(law, model):
+        if all(has_closed_form(model, kind) for kind in kinds):
             if all(map(covers_the_line, kinds)) and not shared.probes.size:
                 yield True, Hasty._unchecked(shared, None)
             if (breaks := rough_points(shared)) is not None:
@@ -318,9 +315,15 @@ class _AddMarginals:
 
 
 def _suits_host(summary: Summary, prior: Distribution, data: Data) -> bool:
-    written = summary is None or getattr(summary, "portable", False)
     model = data._model()
-    return written and runs_on_host(prior, model) and _is_closed(law_like(prior, data), model)
+    if not (
+        runs_on_host(prior, model) and (summary is None or getattr(summary, "portable", False))
+    ):
+        return False
+    law = law_like(prior, data)
+    groups = () if isinstance(law, Discrete) else groups_of(law)
+    portable = all(is_portable(model, type(group.components)) for group in groups)
+    return portable and len(data) * cost_of(law, model) <= MOST_ELEMENTS
 
 
 def total_log_marginal(prior: Distribution, data: Data) -> Array:
@@ -351,10 +354,12 @@ def for_each_unit(
     shared: Any = None,
     width: int = 0,
     fitted: bool = False,
+    search: bool = False,
 ) -> Summaries:
     """`summary` of each unit's posterior, or else its log marginal density.
 
-    `width` counts the summary's intermediates beyond the components.
+    `width` counts the summary's intermediates beyond the components, and `search` says that it
+    finds a mixture's quantiles.
     """
     prior, model, rows = _sorted_if_discrete(fetch(prior)), data._model(), data._rows()
     discrete = isinstance(prior, Discrete)
@@ -372,8 +377,11 @@ def for_each_unit(
         found: Any = None
         index = None
         for guarded, argument in _tiers(law, model, shared):
-            # NumPy drops the rows that have finished a search, and so needs no smaller blocks.
-            hasty, cost = isinstance(argument, Hasty), width * (not on_host) + cost_of(law, model)
+            hasty, cost = isinstance(argument, Hasty), width + cost_of(law, model)
+            if on_host:  # Finished rows leave a search, and a rule's nodes come a few at a time.
+                cost = width + cost_of(law, model, _NODES_AT_ONCE)
+            elif search:
+                cost += SEARCH_WIDTH
             if isinstance(argument, Hasty | Integrand) and not discrete:
                 cost *= argument.nodes if isinstance(argument, Hasty) else _ADAPTIVE_NODES
             part = map_units(

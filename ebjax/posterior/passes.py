@@ -31,8 +31,6 @@ from .bayes import (
 )
 from .vector import as_vector_prior, for_each_vector
 
-# A block's quantile searches all wait for its slowest, so a mixture gets small blocks.
-SEARCH_WIDTH = 128
 # Fewer rows fit in one or two blocks, which cost the same however many rows repeat.
 _MANY_COUNTS = 1024
 
@@ -95,13 +93,14 @@ def summarise(
     shared: Tree,
     *,
     summary: Summary,
-    width: int,
+    width: int = 0,
     fitted: bool = False,
+    search: bool = False,
 ) -> Tree:
     # Samples differ between equal rows, and cheaper summaries would not repay the sorting.
-    data, places = _distinct(prior, data, own) if width == SEARCH_WIDTH else (data, None)
+    data, places = _distinct(prior, data, own) if search else (data, None)
     own = jax.tree.map(lambda array: xp.broadcast_to(array, (len(data), *array.shape[1:])), own)
-    summaries = _mapper(data)(summary, prior, data, own, shared, width, fitted)
+    summaries = _mapper(data)(summary, prior, data, own, shared, width, fitted, search)
     if places is not None:
         summaries = jax.tree.map(lambda values: values[places], summaries)
     undefined = summaries.flagged(INVALID | UNSUITABLE | IMPOSSIBLE)

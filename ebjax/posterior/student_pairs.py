@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax.lax import stop_gradient
 
 from .._numerics import student_normal
+from .._numerics.backend import constant, where, xp
+from .._numerics.broadcasting import elementwise, for_each, joined, total
 from .._numerics.pytree import Array
 from .._numerics.special import exp, log
 from .._numerics.student_interval import log_mean_density, side_rule
@@ -23,7 +23,7 @@ _MODEL = StudentData([0.0], df=1.0)._model()
 def _limits(se: Array, df: Array, collapsed: Array) -> tuple[Array, Array]:
     """Finite stand-ins for `se` 0 and infinite `df`, which give the limits to rounding."""
     normal = (df > 1e30) | ((se == 0) & ~collapsed)
-    return jnp.where(se == 0, 1e-100, se), jnp.where(normal, 1e30, df)
+    return where(se == 0, 1e-100, se), where(normal, 1e30, df)
 
 
 class StudentTimesNormal(Component):
@@ -38,7 +38,7 @@ class StudentTimesNormal(Component):
     def _standardised(self) -> tuple[Array, tuple[Array, ...]]:
         """A unit of θ, and the arguments of `student_normal` in it."""
         se, df = _limits(self.se, self.df, self.scale == 0)
-        unit = stop_gradient(jnp.maximum(jnp.abs(self.scale), se))
+        unit = constant(xp.maximum(xp.abs(self.scale), se))
         return unit, ((self.x - self.loc) / unit, (self.scale / unit) ** 2, (se / unit) ** 2, df)
 
     def _observed(self) -> Array:
@@ -47,12 +47,12 @@ class StudentTimesNormal(Component):
     def _moments(self) -> tuple[Array, Array]:
         (unit, standard), observed = self._standardised(), self._observed()
         shift, variance = student_normal.signal_moments(*standard)
-        mean = jnp.where(observed, self.x, self.loc + unit * shift)
-        return mean, jnp.where(observed, 0.0, unit * unit * variance)
+        mean = where(observed, self.x, self.loc + unit * shift)
+        return mean, where(observed, 0.0, unit * unit * variance)
 
     def _support(self) -> tuple[Array, Array]:
         low, high = Normal._unchecked(self.loc, self.scale)._support()
-        return jnp.where(self._observed(), self.x, low), jnp.where(self._observed(), self.x, high)
+        return where(self._observed(), self.x, low), where(self._observed(), self.x, high)
 
     def _integrated(self) -> Component:
         prior = Normal._unchecked(self.loc, self.scale)
@@ -60,15 +60,13 @@ class StudentTimesNormal(Component):
 
     def _tails(self, t: Array) -> tuple[Array, Array]:
         low, high = self._support()
-        inside = (low < high) & (jnp.abs(t) < 1e150)
+        inside = (low < high) & (xp.abs(t) < 1e150)
         # Harmless values stand in where the answer is a step.
-        safe = jax.tree.map(lambda field: jnp.where(inside, field, 1.0), self)
+        safe = jax.tree.map(lambda field: where(inside, field, 1.0), self)
         unit, standard = safe._standardised()
-        tails = student_normal.signal_tails(
-            (jnp.where(inside, t, 0.0) - safe.loc) / unit, *standard
-        )
-        step = Atom._unchecked(jnp.where(low < high, 0.0, high))._tails(t)
-        return jnp.where(inside, tails[0], step[0]), jnp.where(inside, tails[1], step[1])
+        tails = student_normal.signal_tails((where(inside, t, 0.0) - safe.loc) / unit, *standard)
+        step = Atom._unchecked(where(low < high, 0.0, high))._tails(t)
+        return where(inside, tails[0], step[0]), where(inside, tails[1], step[1])
 
     def _expect(self, function: Callable[[Array], Array]) -> Array:
         return self._integrated()._expect(function)
@@ -91,20 +89,35 @@ class _Window(NamedTuple):
     weights: Array
 
     def sum(self, factor: Array = 1.0) -> Array:
-        return (self.weights * factor) @ jnp.ones(self.weights.size)
+        return total(self.weights * factor)
 
 
 def _window(low: Array, high: Array, x: Array, se: Array, df: Array) -> _Window:
     # Splitting a short interval at x would divide by its width, which may be 0.
-    split = (x > low) & (x < high) & (high - low > 0.1 * se * jnp.sqrt(df / (df + 1)))
+    split = (x > low) & (x < high) & (high - low > 0.1 * se * xp.sqrt(df / (df + 1)))
     down = ~split & (x >= high)
-    origin = jnp.where(split, x, jnp.where(down, high, low))
-    sides = jnp.stack([jnp.where(down, -1.0, 1.0), -1.0])
-    lengths = jnp.stack([jnp.where(split, high - x, high - low), jnp.where(split, x - low, 0.0)])
-    shares = jnp.where(split, lengths / jnp.where(split, high - low, 1.0), jnp.array([1.0, 0.0]))
-    r, weights = jax.vmap(side_rule, (0, 0, None))(sides * (origin - x) / se, lengths / se, df)
-    offsets = (sides * se)[:, None] * r
-    return _Window(origin, offsets.ravel(), (shares[:, None] * weights).ravel())
+    origin = where(split, x, where(down, high, low))
+
+    def side(sign: Array, length: Array, share: Array) -> tuple[Array, Array]:
+        r, weights = side_rule(sign * (origin - x) / se, length / se, df)
+        return sign * se * r, share * weights
+
+    lengths = where(split, high - x, high - low), where(split, x - low, 0.0)
+    whole = where(split, high - low, 1.0)
+    shares = where(split, lengths[0] / whole, 1.0), lengths[1] / whole
+    sides = for_each(side, (where(down, -1.0, 1.0), -xp.ones(())), lengths, shares)
+    return _Window(origin, *map(joined, zip(*sides, strict=True)))
+
+
+def _window_moments(*arguments: Array) -> tuple[Array, Array]:
+    window = _window(*arguments)
+    shift = window.sum(window.offsets) / window.sum()
+    return window.origin + shift, window.sum((window.offsets - shift) ** 2) / window.sum()
+
+
+def _window_mean(*arguments: Array) -> tuple[Array, Array]:
+    window = _window(*arguments)
+    return window.origin, window.sum()
 
 
 class TruncatedStudent(Component):
@@ -118,35 +131,33 @@ class TruncatedStudent(Component):
 
     def _support(self) -> tuple[Array, Array]:
         x, exact = self.x, self.se == 0
-        return jnp.where(exact, x, self.low), jnp.where(exact, x, self.high)
+        return where(exact, x, self.low), where(exact, x, self.high)
 
     def _row(self) -> tuple[Array, Array, Array]:
-        return self.x, *_limits(jnp.where(self.se == 0, 1.0, self.se), self.df, jnp.array(False))
+        return self.x, *_limits(where(self.se == 0, 1.0, self.se), self.df, xp.array(False))
 
     def _moments(self) -> tuple[Array, Array]:
-        window = _window(*self._support(), *self._row())
-        shift = window.sum(window.offsets) / window.sum()
-        return window.origin + shift, window.sum((window.offsets - shift) ** 2) / window.sum()
+        return elementwise(_window_moments, *self._support(), *self._row())
 
     def _tails(self, t: Array) -> tuple[Array, Array]:
         (low, high), row = self._support(), self._row()
         inside = (t > low) & (t < high)
-        at = jnp.where(inside, t, (low + high) / 2)
-        cut, hull = stop_gradient((at, jnp.stack([low, high])))
+        at = where(inside, t, (low + high) / 2)
+        cut, hull = constant((at, (low, high)))
 
         def density(theta: Array) -> Array:
             return exp(_MODEL._log_kernel_parts(theta, hull, *row)[0])
 
         def mass(start: Array, end: Array) -> Array:
-            window = _window(start, end, *row)
-            return (end - start) * window.sum() * density(window.origin)
+            origin, mean = elementwise(_window_mean, start, end, *row)
+            return (end - start) * mean * density(origin)
 
-        below, above = jax.vmap(mass)(jnp.stack([low, cut]), jnp.stack([cut, high]))
+        below, above = for_each(mass, [low, cut], [cut, high])
         # A panel of no width carries the derivatives in t: the density itself, not a rule's.
-        sliver, total = density((at + cut) / 2) * (at - cut), jnp.where(inside, below + above, 1.0)
+        sliver, total = density((at + cut) / 2) * (at - cut), where(inside, below + above, 1.0)
         tails = (below + sliver) / total, (above - sliver) / total
         step = Atom._unchecked(high)._tails(t)
-        return jnp.where(inside, tails[0], step[0]), jnp.where(inside, tails[1], step[1])
+        return where(inside, tails[0], step[0]), where(inside, tails[1], step[1])
 
     def _expect(self, function: Callable[[Array], Array]) -> Array:
         prior = Uniform._unchecked(self.low, self.high)
@@ -157,9 +168,11 @@ def student_uniform_pair(prior: Uniform, x: Array, se: Array, df: Array) -> tupl
     low, high = prior._support()
     posterior = TruncatedStudent._unchecked(low, high, x, se, df)
     se, df = _limits(se, df, low == high)
-    near = jnp.where(2 * x > low + high, x - high, low - x)
+    near = where(2 * x > low + high, x - high, low - x)
     log_peak = _MODEL._log_peak(x, 1.0, df)
-    return log_mean_density(near / se, (high - low) / se, df, log_peak) - log(se), posterior
+    return elementwise(log_mean_density, near / se, (high - low) / se, df, log_peak) - log(
+        se
+    ), posterior
 
 
 PAIRS = {(StudentData, Normal): student_normal_pair, (StudentData, Uniform): student_uniform_pair}

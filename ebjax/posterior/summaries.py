@@ -26,7 +26,7 @@ from ..dist.law import Law
 from ..dist.multivariate import CUBATURE_POINTS
 from ..dist.vector import ByCoordinate
 from .bayes import covariates_for
-from .passes import SEARCH_WIDTH, check_pair, far_units, summarise
+from .passes import check_pair, far_units, summarise
 from .running import list_rates
 
 
@@ -74,13 +74,13 @@ class Posterior(Record):
     def quantile(self, q: Any) -> Array:
         """The smallest θ with `cdf(θ) >= q`."""
         return self._run(
-            quantile, self._argument("q", q, probability=True), width=self._search_width()
+            quantile, self._argument("q", q, probability=True), search=self._is_mixed()
         )
 
     def interval(self, level: Any = 0.95) -> tuple[Array, Array]:
         """The equal-tailed credible interval `(lower, upper)`, taking the prior as known."""
         return self._run(
-            interval, self._argument("level", level, probability=True), width=self._search_width()
+            interval, self._argument("level", level, probability=True), search=self._is_mixed()
         )
 
     def lfsr(self, null: Any = 0.0) -> Array:
@@ -113,7 +113,7 @@ class Posterior(Record):
     def sample(self, key: Array, n: int = 1) -> Array:
         """`n` independent draws for each unit, of shape (n, N), from a JAX random `key`."""
         key, n = checked_key(key), as_count("n", n, 0)
-        return self._run(Draws(n), np.arange(len(self), dtype=float), key, n).T
+        return self._run(Draws(n), np.arange(len(self), dtype=float), key, width=n).T
 
     def outside_support(self) -> Array:
         """Whether each unit is about 10 standard errors or more from all of the prior's mass.
@@ -133,8 +133,8 @@ class Posterior(Record):
             prior = prior.given(np.where(np.isnan(covariates), prior.centre, covariates))
         return bool(np.any(prior._evaluate(_has_spike, null)))
 
-    def _search_width(self) -> int:
-        return SEARCH_WIDTH * isinstance(self.prior, Mixture | Trended | Predictive | Conditional)
+    def _is_mixed(self) -> bool:
+        return isinstance(self.prior, Mixture | Trended | Predictive | Conditional)
 
     def _moment(self, which: int) -> Array:
         if is_traced(self):
@@ -153,11 +153,11 @@ class Posterior(Record):
             raise ValueError(f"{name} has shape {array.shape}; it needs () or ({len(self)},)")
         return array
 
-    def _run(self, summary: Any, own: Tree = None, shared: Tree = None, width: int = 0) -> Tree:
+    def _run(self, summary: Any, own: Tree = None, shared: Tree = None, **cost: int) -> Tree:
         args = self.prior, self.data, own, shared
         with rows_from(self.__dict__.get("_first_row", 0)):
             return in_float64(
-                summarise, *args, like=self.data, summary=summary, width=width, fitted=self._fitted
+                summarise, *args, like=self.data, summary=summary, fitted=self._fitted, **cost
             )
 
     def _counting_from(self, row: int) -> Self:
@@ -188,7 +188,7 @@ class VectorPosterior(Posterior):
     def sample(self, key: Array, n: int = 1) -> Array:
         """`n` independent draws for each unit, of shape (n, N, d), from a JAX random `key`."""
         key, n, rows = checked_key(key), as_count("n", n, 0), np.arange(len(self), dtype=float)
-        return super()._run(Draws(n), rows, key, n).swapaxes(0, 1)
+        return super()._run(Draws(n), rows, key, width=n).swapaxes(0, 1)
 
     def _has_spike(self, null: Array) -> bool:
         if is_traced(self.prior, null):
@@ -204,9 +204,9 @@ class VectorPosterior(Posterior):
             raise ValueError(f"{name} has shape {array.shape}; it needs (), {shape[1:]} or {shape}")
         return array if array.ndim != 1 else array[None]
 
-    def _run(self, summary: Any, own: Tree = None, shared: Tree = None, width: int = 0) -> Tree:
+    def _run(self, summary: Any, own: Tree = None, shared: Tree = None, **cost: int) -> Tree:
         each = ByCoordinate(summary, ordered=summary in (quantile, interval))
-        return super()._run(each, own, shared, width)
+        return super()._run(each, own, shared, **cost)
 
 
 def posterior(prior: Distribution, data: Any, *, _fitted: bool = False) -> Any:

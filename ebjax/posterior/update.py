@@ -36,6 +36,11 @@ def has_closed_form(model: Data, kind: type) -> bool:
     return kind is Atom or (model._likelihood, kind) in _EXACT
 
 
+def is_portable(model: Data, kind: type) -> bool:
+    """Whether the pair runs on NumPy too. Adaptive quadrature does not."""
+    return model._portable and (kind is Atom or (model._likelihood, kind) in _PAIRS)
+
+
 def _unless_exact(places: Array, model: Data, row: tuple[Array, ...], informative: Array) -> Array:
     """An exact observation is θ itself, wherever the prior has its mass."""
     exact = model._exact(*row)

@@ -19,7 +19,7 @@ from ..dist import Discrete, Distribution, MultivariateNormal, NormalMixture
 from ..dist.blend import Group
 from ..dist.discrete import VectorDiscrete
 from ..dist.vector import VectorDistribution
-from .bayes import FAR, IMPOSSIBLE, INVALID, Summaries, _on_support
+from .bayes import FAR, IMPOSSIBLE, INVALID, SEARCH_WIDTH, Summaries, _on_support
 from .update import _shares
 
 
@@ -128,6 +128,7 @@ def for_each_vector(
     shared: Any = None,
     width: int = 0,
     fitted: bool = False,
+    search: bool = False,
 ) -> Summaries:
     """As `bayes.for_each_unit`."""
     prior, dimension = fetch(prior), data.x.shape[1]
@@ -140,6 +141,8 @@ def for_each_vector(
         cost = len(prior.weights) if isinstance(prior, Discrete) else prior_size // dimension
         kernel = _Kernel(summary, checked=is_eager())
         common = data._model(), prior, shared
-        return map_units(kernel, common, every, (width + cost) * dimension, plain=True)
+        return map_units(
+            kernel, common, every, (width + cost + SEARCH_WIDTH * search) * dimension, plain=True
+        )
 
     return _on_support(prior, len(data), run, fitted)

@@ -67,7 +67,7 @@ def _checked(prior: Any, data: Any, largest: Any) -> Distribution:
 def _cohort(prior: Distribution, data: Data) -> Cohort:
     prior, data = fetch((prior, data))
     # This raises or warns for any unit without a sound posterior, by its row in the input.
-    summarise(prior, data, None, None, summary=moments, width=0)
+    summarise(prior, data, None, None, summary=moments)
     if isinstance(prior, Discrete) and np.any(data._exact(*data.columns)):
         # Such a unit lies off the atoms, so the posteriors share none.
         prior = Mixture._unchecked(prior.weights, PointMass._unchecked(prior.atoms))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from ..._numerics.host import MOST_ELEMENTS, is_small, small_if
 from ..._numerics.pytree import Array, Tree
 from ...data.base import Data
 from ...dist import Conditional, Discrete, Distribution
@@ -20,6 +21,8 @@ from ...posterior.bayes import (
 
 # The most values that a stretch holds.
 _STRETCH = 2**21
+# About how many normal tails cost as much as one of a gamma or beta distribution.
+_INCOMPLETE_COST = 16
 
 
 class Cohort(NamedTuple):
@@ -64,10 +67,13 @@ class Cohort(NamedTuple):
     ) -> Iterator[tuple[slice, Tree]]:
         """Rows and their `summary`, which gives `held` values a row and works on `width`."""
         step = 2 ** max(8, (_STRETCH // held).bit_length() - 1)
+        tails = _INCOMPLETE_COST if self.data._domain[0] == 0 and not self.shares_atoms else 1
+        small = is_small() and self.size * width * tails <= MOST_ELEMENTS
         for start in range(0, self.size, step):
             # The last stretch overlaps the one before, which spares compiling for its length.
             first = max(0, min(start, self.size - step))
             part = self.take(slice(first, first + step))
-            values = for_each_unit(summary, part.prior, part.data, None, shared, width).values
+            with small_if(small):
+                values = for_each_unit(summary, part.prior, part.data, None, shared, width).values
             fresh = jax.tree.map(lambda a, skip=start - first: np.asarray(a)[skip:], values)
             yield slice(start, start + step), fresh

@@ -8,14 +8,15 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
+from ..._numerics.backend import xp
+from ..._numerics.broadcasting import dot, joined, over_points
+from ..._numerics.host import portable
 from ..._numerics.pytree import Array, Tree
 from ..._numerics.staging import round_up
 from ...dist import Discrete
-from ...dist.blend import groups_of
+from ...dist.blend import Group, groups_of
 from ...dist.law import Atom, Law
 from ...posterior.bayes import for_each_unit
 from .cohort import Cohort
@@ -67,25 +68,30 @@ class _Atoms:
         return for_each_unit(_average, *self._cohort[:2], None, table).values
 
 
+@portable
 def _masses(law: Law, _: None, __: None) -> Array:
     assert isinstance(law, Discrete)
     return law.weights / law._total()
 
 
+@portable
 def _average(law: Law, _: None, table: Array) -> Array:
     assert isinstance(law, Discrete)
-    return law.weights @ table / law._total()
+    return dot(table, law.weights) / law._total()
 
 
+@portable
 def _quantiles(law: Law, _: None, levels: Array) -> list[tuple[Array, Array]]:
     """For each group, its components' weights and the edges of their bins."""
 
-    def edges(component: Law) -> Array:
-        if isinstance(component, Atom):
-            return jnp.stack([component.loc] * 2)
-        return jax.vmap(component._quantile)(levels)
+    def edges(group: Group, level: Array) -> Array:
+        return joined([group.each(lambda component: component._quantile(level))], [group.size])
 
-    return [(group.weights, group.each(edges)) for group in groups_of(law)]
+    def of_group(group: Group) -> Array:
+        own = levels[:2] if isinstance(group.components, Atom) else levels
+        return xp.swapaxes(over_points(edges, group, own), 0, 1)
+
+    return [(group.weights, of_group(group)) for group in groups_of(law)]
 
 
 def _normal_cdf(z: Array) -> Array:
@@ -186,6 +192,7 @@ class _Histograms:
         return counts
 
 
+@portable
 def _mean(law: Law, _: None, __: None) -> Array:
     return law._moments()[0]
 

@@ -8,10 +8,10 @@ into an interval: a point is a value of θ with the share of an atom there that 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
+from ..._numerics.backend import xp
+from ..._numerics.broadcasting import over_points
 from ..._numerics.pytree import Array
 from ...dist.law import Law
 from .cohort import Cohort
@@ -26,13 +26,14 @@ _TAIL = 1e-6
 @dataclass(frozen=True)
 class _Passing:
     largest: bool
+    portable = True
 
     def __call__(self, law: Law, _: None, points: tuple[Array, Array]) -> Array:
-        def chance(t: Array, share: Array) -> Array:
+        def chance(law: Law, t: Array, share: Array) -> Array:
             (below, above), tied = law._tails(t), share * law._mass_at(t)
-            return jnp.clip(above + tied if self.largest else below - tied, 0.0, 1.0)
+            return xp.clip(above + tied if self.largest else below - tied, 0.0, 1.0)
 
-        return jax.vmap(chance)(*points)
+        return over_points(chance, law, *points)
 
 
 class _Line:

@@ -18,7 +18,7 @@ from ..._numerics.units import Rows, map_units
 from ...data.base import Data
 from ...dist.conjugate import Conjugate
 from ...dist.predictive import TAIL_SHARES, TAIL_UNITS, with_doubt
-from ...posterior.update import component_marginal, has_closed_form
+from ...posterior.update import component_marginal, is_portable
 from ...solvers.interior import Weights, penalised_weights
 from .components import SIZE, Components, components
 from .merging import merged
@@ -58,7 +58,7 @@ class _Table(Record):
     @property
     def _portable(self) -> bool:  # type: ignore[override]
         kind = type(self.conjugate.at(self.centres, self.sds))
-        return self.model._portable and has_closed_form(self.model, kind)
+        return is_portable(self.model, kind)
 
 
 @portable
