@@ -1,24 +1,47 @@
-from pathlib import Path
+import contextlib
 
 import jax
 import pytest
 
-EXHAUSTIVE = tuple(Path(__file__).with_name("exhaustive.txt").read_text("utf-8").splitlines())
+from ebjax._numerics import host
+
+USUAL_ROWS = host.MOST_ROWS
 
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="also run the slow cases, as CI does")
-    parser.addoption("--exhaustive", action="store_true", help="run every case")
+    parser.addoption("--xla", action="store_true", help="run even small problems on XLA")
+
+
+def pytest_configure(config):
+    if config.getoption("--xla"):
+        host.MOST_ROWS = 0
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("--exhaustive"):
-        return
     for item in items:
-        if f"{item.path.name}::{item.name}".startswith(EXHAUSTIVE):
-            item.add_marker(pytest.mark.skip(reason="needs --exhaustive"))
-        elif item.get_closest_marker("thorough") and not config.getoption("--thorough"):
+        if item.get_closest_marker("thorough") and not config.getoption("--thorough"):
             item.add_marker(pytest.mark.skip(reason="needs --thorough"))
+
+
+@pytest.fixture
+def executor(monkeypatch):
+    """A context in which small problems run on "numpy" or on "xla"."""
+
+    @contextlib.contextmanager
+    def chosen(name):
+        with monkeypatch.context() as patch:
+            patch.setattr(host, "MOST_ROWS", {"numpy": USUAL_ROWS, "xla": 0}[name])
+            yield
+
+    return chosen
+
+
+@pytest.fixture
+def xla(executor):
+    """For a test of the compiled passes that has few rows."""
+    with executor("xla"):
+        yield
 
 
 @pytest.fixture(params=[False, True], ids=["x32", "x64"])

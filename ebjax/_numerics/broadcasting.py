@@ -153,12 +153,12 @@ def _of_units(mask: Array, tree: T) -> T:
     )
 
 
-def elementwise(function: Callable[..., T], *args: Array) -> T:
+def elementwise(function: Callable[..., T], *args: Tree) -> T:
     """`function` of numbers, which may use vectors of its own. On NumPy, each element is a unit."""
     if not is_eager():
         return function(*args)
-    shape = np.broadcast_shapes(*map(np.shape, args))
-    result = function(*(np.broadcast_to(array, shape).ravel() for array in args))
+    shape = np.broadcast_shapes(*map(np.shape, jax.tree.leaves(args)))
+    result = function(*jax.tree.map(lambda array: np.broadcast_to(array, shape).ravel(), args))
     return jax.tree.map(lambda array: np.reshape(array, shape), result)
 
 

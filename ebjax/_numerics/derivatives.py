@@ -73,9 +73,14 @@ def _with_rule(function: Function, partials: Function) -> Function:
                 inner[i] = Taylor(values[i], {(place,): 1.0}, 1)
 
         def composed(value: Array, *slopes: Array) -> Taylor:
+            def second(a: int, b: int) -> Array:
+                """Partials that hold only where the arguments are tied need not be symmetric."""
+                own = derivative(slopes[a], b)
+                return own if a == b else (own + derivative(slopes[b], a)) / 2
+
             firsts = [functools.partial(value_of, slope) for slope in slopes]
             pairs = ((a, b) for b in range(len(slopes)) for a in range(b + 1))
-            seconds = {(a, b): functools.partial(derivative, slopes[a], b) for a, b in pairs}
+            seconds = {pair: functools.partial(second, *pair) for pair in pairs}
             return chained(value, [at[i] for i in moving], firsts, seconds)
 
         return jax.tree.map(composed, function(*values), *partials(moving, inner))

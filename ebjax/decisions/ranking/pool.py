@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._numerics.backend import xp
-from ..._numerics.broadcasting import dot, joined, over_points
+from ..._numerics.broadcasting import dot, elementwise, joined, over_points
 from ..._numerics.host import portable
 from ..._numerics.pytree import Array, Tree
 from ..._numerics.staging import round_up
@@ -57,10 +57,10 @@ class _Atoms:
         weights = np.pad(np.bincount(index, prior.weights[prior.weights > 0]), self._spare)
         prior = Discrete._unchecked(np.pad(atoms, self._spare, "edge"), weights)
         self._cohort = cohort._replace(prior=prior)
-        on = np.zeros(len(weights))
+        on = np.zeros(len(atoms))
         for rows, masses in self._cohort.stretches(_masses, None, len(weights), 0):
-            on += np.einsum("i,ij->j", cohort.weights[rows], masses)
-        self.pool = Pool(atoms, on[: len(atoms)], np.zeros(len(atoms) - 1))
+            on += np.einsum("i,ij->j", cohort.weights[rows], masses[:, : len(atoms)])
+        self.pool = Pool(atoms, on, np.zeros(len(atoms) - 1))
 
     def outranking(self) -> Array:
         """For each row, the expected number of units above it, with ties counting half."""
@@ -77,7 +77,7 @@ def _masses(law: Law, _: None, __: None) -> Array:
 @portable
 def _average(law: Law, _: None, table: Array) -> Array:
     assert isinstance(law, Discrete)
-    return dot(table, law.weights) / law._total()
+    return dot(table[: len(law.weights)], law.weights) / law._total()
 
 
 @portable
@@ -85,7 +85,8 @@ def _quantiles(law: Law, _: None, levels: Array) -> list[tuple[Array, Array]]:
     """For each group, its components' weights and the edges of their bins."""
 
     def edges(group: Group, level: Array) -> Array:
-        return joined([group.each(lambda component: component._quantile(level))], [group.size])
+        each = group.each(lambda part: elementwise(type(part)._quantile, part, level))
+        return joined([each], [group.size])
 
     def of_group(group: Group) -> Array:
         own = levels[:2] if isinstance(group.components, Atom) else levels
