@@ -20,7 +20,7 @@ from problems import laplace
 
 import ebjax as eb
 from ebjax import Linear, dist, families
-from ebjax.families.spline import natural_spline_basis
+from ebjax.families._spline import natural_spline_basis
 
 
 @dataclass(frozen=True)

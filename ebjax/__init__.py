@@ -5,16 +5,16 @@ import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from . import dist, families, solvers
+from ._numerics.status import Status
 from ._numerics.warning import FitWarning
+from .bayes import Posterior, marginal_log_prob, posterior
 from .classical import james_stein, moderated_t, moderated_variance, robbins, tweedie
 from .data import BinomialData, CustomData, Data, NormalData, PoissonData, StudentData, VarianceData
 from .data.batches import from_batches
 from .data.multivariate import MultivariateNormalData
 from .families.linear import Linear
 from .fitting import Fit, fit
-from .posterior import Posterior, marginal_log_prob, posterior
-from .solvers.matrix import MixtureFit, mixture_weights
-from .solvers.status import Status
+from .solvers.mixture.matrix import MixtureFit, mixture_weights
 
 if TYPE_CHECKING:
     from . import plot as plot

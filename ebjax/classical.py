@@ -8,18 +8,18 @@ import numpy as np
 from ._numerics.arrays import Check, as_array, passes
 from ._numerics.backend import is_eager, where, xp
 from ._numerics.derivatives import with_slope
-from ._numerics.host import portable
-from ._numerics.incomplete import student_tails
+from ._numerics.executor import portable
 from ._numerics.labels import shared_labels
 from ._numerics.precision import in_float64
 from ._numerics.pytree import Array, Tree
 from ._numerics.staging import bincount, fetch
+from ._special.incomplete import student_tails
+from .bayes.checked import check_pair, summarise
+from .bayes.mapping import FromMarginal
 from .data import Data, NormalData, PoissonData, VarianceData
 from .dist import Distribution, ScaledInvChi2
 from .families import ScaledInvChi2 as ScaledInvChi2Family
 from .fitting import fit
-from .posterior.bayes import FromMarginal
-from .posterior.passes import check_pair, summarise
 
 
 def james_stein(x: Any, se: Any = 1.0, loc: Any = 0.0, positive_part: bool = True) -> Array:

@@ -11,15 +11,15 @@ from ._numerics.arrays import as_count
 from ._numerics.backend import is_traced
 from ._numerics.precision import in_float64
 from ._numerics.pytree import Array
+from ._numerics.status import Status
 from ._numerics.warning import warn
+from ._reduction.subsample import usable_weights
+from .bayes.mapping import FAR, for_each_unit
 from .data.base import Data, check_data
 from .data.examining import examined
 from .dist import Distribution
 from .families import Family
-from .families.pilot import usable_weights
-from .posterior.bayes import FAR, for_each_unit
 from .solvers.base import DEFAULT_TOL, checked_tol
-from .solvers.status import Status
 
 # Up to this many units are dealt out like cards. With more, chance evens the folds out.
 _DEALT = 2**22

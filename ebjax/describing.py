@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from ._numerics.status import Status
 from .decisions.predictive import has_free_weights
 from .dist import Coefficients
-from .solvers.status import Status
 
 Line = tuple[str, str]
 

@@ -16,6 +16,9 @@ from ._numerics.labels import check_coordinates, shared_labels
 from ._numerics.precision import in_float64
 from ._numerics.pytree import Array, Record, Tree
 from ._numerics.staging import either
+from ._numerics.status import Status
+from .bayes import Posterior, posterior
+from .bayes.checked import check_pair
 from .data import MultivariateNormalData, NormalData, StudentData
 from .data.base import Data
 from .data.batches import from_batches
@@ -25,11 +28,8 @@ from .decisions.tables import MARGIN, Question, selected, tabulated
 from .describing import described
 from .dist import Distribution, Normal
 from .families import NPMLE, Adaptive, Custom, Family
-from .families.base import Flags, Unavailable
-from .posterior import Posterior, posterior
-from .posterior.passes import check_pair
+from .families._base import Flags, Unavailable
 from .solvers.base import DEFAULT_TOL, Solver, announce, checked_tol
-from .solvers.status import Status
 
 _COLUMNS = "mean", "sd", "lower", "upper", "lfsr", "lfdr", "svalue", "qvalue", "error_rate"
 _DATA_FREE = (

@@ -3,9 +3,9 @@ import contextlib
 import jax
 import pytest
 
-from ebjax._numerics import host
+from ebjax._numerics import executor as rule
 
-USUAL_ROWS = host.MOST_ROWS
+USUAL_ROWS = rule.MOST_ROWS
 
 
 def pytest_addoption(parser):
@@ -15,7 +15,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     if config.getoption("--xla"):
-        host.MOST_ROWS = 0
+        rule.MOST_ROWS = 0
 
 
 def pytest_collection_modifyitems(config, items):
@@ -31,7 +31,7 @@ def executor(monkeypatch):
     @contextlib.contextmanager
     def chosen(name):
         with monkeypatch.context() as patch:
-            patch.setattr(host, "MOST_ROWS", {"numpy": USUAL_ROWS, "xla": 0}[name])
+            patch.setattr(rule, "MOST_ROWS", {"numpy": USUAL_ROWS, "xla": 0}[name])
             yield
 
     return chosen

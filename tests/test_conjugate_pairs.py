@@ -10,10 +10,10 @@ import pytest
 from scipy import stats
 
 from ebjax._numerics.staging import running
+from ebjax.bayes.conjugate_pairs import binomial_beta, poisson_gamma, variance_inverse_chi2
 from ebjax.dist.beta import Beta, BetaByMean
 from ebjax.dist.gamma import Gamma, GammaByMean
 from ebjax.dist.inverse_chi2 import InverseChi2BySpread, ScaledInvChi2
-from ebjax.posterior.conjugate_pairs import binomial_beta, poisson_gamma, variance_inverse_chi2
 
 gamma, inverse_chi2 = GammaByMean._unchecked, InverseChi2BySpread._unchecked
 SPREADS = [0.0, 1e-9, -1e-4, 0.02, 8**-0.5, -1.0, 3.0, 100.0]

@@ -11,17 +11,18 @@ from oracle import thorough
 import ebjax as eb
 from ebjax import Linear, dist
 from ebjax import families as F
-from ebjax._numerics import host, staging
+from ebjax._numerics import staging
 from ebjax._numerics.backend import running, xp
 from ebjax._numerics.derivatives import expanded
+from ebjax._numerics.executor import MOST_ROWS
 from ebjax._numerics.staging import float64_scope
+from ebjax.bayes.update import log_marginal
 from ebjax.dist.beta import BetaByMean
-from ebjax.dist.blend import blend
 from ebjax.dist.exponential import HalfLine
 from ebjax.dist.gamma import GammaByMean
 from ebjax.dist.inverse_chi2 import InverseChi2BySpread
 from ebjax.dist.law import Atom
-from ebjax.posterior.update import log_marginal
+from ebjax.dist.mixture_law import blend
 
 PAIRS = {
     "default": ("normal", None),
@@ -87,7 +88,7 @@ def test_nor_does_one_of_20000_units_and_a_larger_one_does(name, numpy, compilat
     eb.fit(data, family).summary(data)
     assert compilations() == 0
     if name == "Gamma":
-        eb.marginal_log_prob(dist.Gamma(1, 1), simulated(model, host.MOST_ROWS + 1))
+        eb.marginal_log_prob(dist.Gamma(1, 1), simulated(model, MOST_ROWS + 1))
         assert compilations() > 0
 
 

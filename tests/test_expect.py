@@ -12,7 +12,7 @@ from scipy import integrate, stats
 import ebjax as eb
 from ebjax import dist
 from ebjax._numerics.precision import in_float64
-from ebjax._numerics.roughness import Integrand, rough_points
+from ebjax._special.roughness import Integrand, rough_points
 
 X, SE = np.array([0.3, -2.0, 5.0, 40.0, 11.9]), np.array([0.5, 1.0, 30.0, 2.0, 0.01])
 KEPT = 100 / (100 + SE**2)

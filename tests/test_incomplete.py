@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from scipy import integrate, special, stats
 
-from ebjax._numerics.incomplete import beta_tails, gamma_tails, student_tails
+from ebjax._special.incomplete import beta_tails, gamma_tails, student_tails
 
 SHAPES = [1e-4, 0.03, 0.5, 1.0, 2.5, 8.0, 39.9, 40.0, 300.0, 1e4]
 LEVELS = [1e-290, 1e-40, 1e-6, 0.01, 0.1, 0.2, 0.3, 0.4, 0.5]

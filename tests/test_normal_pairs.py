@@ -11,12 +11,12 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
+from ebjax.bayes.normal_pairs import PAIRS
 from ebjax.data.normal import NormalData
 from ebjax.dist.exponential import Exponential, HalfLine, Laplace
 from ebjax.dist.mixture import Mixture
 from ebjax.dist.normal import Normal
 from ebjax.dist.uniform import Uniform
-from ebjax.posterior.normal_pairs import PAIRS
 
 KINDS = [Normal, Uniform, HalfLine]
 SIZES = [1e-12, 1e-6, 1e-3, 0.1, 0.23, 0.24, 1.0, 7.0, 1e3, 1e12]

@@ -9,9 +9,11 @@ from numpy.testing import assert_allclose
 from scipy import integrate, stats
 
 import ebjax as eb
+from ebjax.bayes.numerical import integrate_pair
+from ebjax.bayes.student_pairs import PAIRS
 from ebjax.data.custom import CustomData
+from ebjax.data.maximum_likelihood import likelihood_peak
 from ebjax.data.normal import NormalData
-from ebjax.data.peak import likelihood_peak
 from ebjax.data.poisson import PoissonData
 from ebjax.data.student import StudentData
 from ebjax.dist.exponential import HalfLine
@@ -19,8 +21,6 @@ from ebjax.dist.gamma import GammaByMean
 from ebjax.dist.inverse_chi2 import InverseChi2BySpread
 from ebjax.dist.normal import Normal
 from ebjax.dist.uniform import Uniform
-from ebjax.posterior.numerical import integrate_pair
-from ebjax.posterior.student_pairs import PAIRS
 
 NORMAL, STUDENT = NormalData([0.0])._model(), StudentData([0.0], df=1)._model()
 POISSON = PoissonData([0])._model()

@@ -10,8 +10,8 @@ from scipy import integrate, special, stats
 
 import ebjax as eb
 from ebjax import dist, expected_ranks, top_probability
-from ebjax.decisions.ranking import lattice, pool
-from ebjax.decisions.ranking.tally import Tally, leaving_out
+from ebjax.decisions.ranking import lattice, pooling
+from ebjax.decisions.ranking.poisson_binomial import Tally, leaving_out
 
 thorough = pytest.mark.thorough
 STANDARD = dist.Normal(0, 1)
@@ -166,7 +166,7 @@ def test_a_spike_matches_all_pairs(n, error):
 
 @thorough
 def test_more_edges_than_knots(monkeypatch):
-    monkeypatch.setattr(pool, "_KNOTS", 2**14)
+    monkeypatch.setattr(pooling, "_KNOTS", 2**14)
     loc = np.linspace(-1, 1, 3000)
     data, mean, sd = normal_units(3000, 1e-4, 3, loc)
     ranks = expected_ranks(dist.Normal(loc, 1), data)

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 
 import ebjax as eb
 from ebjax import families
-from ebjax._numerics import units
+from ebjax._passes import units
 
 RNG = np.random.default_rng(0)
 X, SE = RNG.normal(0, 2, (40_000, 2)), RNG.uniform(0.5, 1.5, (40_000, 2))

@@ -59,7 +59,7 @@ def test_two_processes_match_one(task, tmp_path):
     ids=["NPMLE", "PointNormal", "multivariate"],
 )
 def test_fits_lower_for_cuda_with_float64_products(shape, family, monkeypatch):
-    from ebjax._numerics import units
+    from ebjax._passes import units
 
     monkeypatch.setattr(units, "_sizes", lambda: units._ACCELERATOR)
 

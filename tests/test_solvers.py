@@ -77,7 +77,7 @@ def test_all_rows_take_over_from_useless_cells(monkeypatch, traced):
     def first_rows(problem, rows, coarseness):
         return rows._replace(columns=rows.columns[:20], weights=500 * rows.weights[:20])
 
-    monkeypatch.setattr("ebjax.solvers.matrix.by_members", first_rows)
+    monkeypatch.setattr("ebjax.solvers.mixture.matrix.by_members", first_rows)
     matrix = log_likelihoods("normal", simulate("normal", 10_000)[1], np.linspace(-9, 9, 37))
     with jax.enable_x64(True):
         result = (jax.jit(eb.mixture_weights) if traced else eb.mixture_weights)(matrix)

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ebjax as eb
-from ebjax._numerics import gaussian, special
+from ebjax._special import elementary, gaussian
 from ebjax.dist import PointMass
 
 mp.mp.dps = 50
@@ -14,10 +14,10 @@ mp.mp.dps = 50
 def test_exp():
     x = np.r_[np.linspace(-700, 700, 10_001), np.linspace(-1, 1, 10_001)]
     with jax.enable_x64(True):
-        exp = jax.jit(special.exp)
+        exp = jax.jit(elementary.exp)
         assert (np.abs(np.asarray(exp(x)) / np.exp(x) - 1) < 2e-15 + 2e-16 * np.abs(x)).all()
         assert_array_equal(exp(np.array([0, -800, -1e300, -np.inf, np.nan])), [1, 0, 0, 0, np.nan])
-        assert_allclose(jax.grad(jax.grad(special.exp))(1.0), np.e, rtol=2e-15)
+        assert_allclose(jax.grad(jax.grad(elementary.exp))(1.0), np.e, rtol=2e-15)
 
 
 def test_log_and_log1p():
@@ -26,11 +26,14 @@ def test_log_and_log1p():
     small = np.r_[x, -rng.random(10_000), 1e-12 * rng.normal(size=100)]
     edges = np.array([0, -0.0, 1, -1, -2, np.inf, -np.inf, np.nan])
     with jax.enable_x64(True), np.errstate(all="ignore"):
-        for ours, theirs, points in (special.log, np.log, x), (special.log1p, np.log1p, small):
+        for ours, theirs, points in (
+            (elementary.log, np.log, x),
+            (elementary.log1p, np.log1p, small),
+        ):
             assert_allclose(jax.jit(ours)(points), theirs(points), rtol=7e-16)
             assert_allclose(jax.jit(ours)(edges), theirs(edges), rtol=3e-16)
-        assert (jax.jit(special.log)(np.full(64, 1e-310)) < -708).all()
-        assert jax.hessian(special.log)(2.0) == jax.hessian(special.log1p)(1.0) == -0.25
+        assert (jax.jit(elementary.log)(np.full(64, 1e-310)) < -708).all()
+        assert jax.hessian(elementary.log)(2.0) == jax.hessian(elementary.log1p)(1.0) == -0.25
 
 
 def with_two_derivatives(function, points):

@@ -10,8 +10,17 @@ import pytest
 
 import ebjax
 
-LAYERS = ["_numerics", "dist", "data", "posterior", "solvers", "families", "decisions"]
-LAYERS += ["describing", "fitting", "classical", "comparing", "storage", "plot"]
+LAYERS = ["_numerics", "_passes", "_special", "dist", "data", "_reduction", "bayes", "solvers"]
+LAYERS += [
+    "families",
+    "decisions",
+    "describing",
+    "fitting",
+    "classical",
+    "comparing",
+    "storage",
+    "plot",
+]
 
 
 def test_each_layer_imports_only_earlier_ones():

@@ -15,7 +15,7 @@ from oracle import (
 )
 
 import ebjax as eb
-from ebjax._numerics import units
+from ebjax._passes import units
 from ebjax.dist import Discrete
 from ebjax.families import NPMLE
 
@@ -33,7 +33,7 @@ def test_a_compressed_fit_under_jit(model):
 
 @pytest.mark.parametrize("model", ["normal", thorough("custom")])
 def test_the_path_for_data_on_an_accelerator(monkeypatch, model):
-    monkeypatch.setattr("ebjax._numerics.units._sizes", lambda: units._ACCELERATOR)
+    monkeypatch.setattr("ebjax._passes.units._sizes", lambda: units._ACCELERATOR)
     for module in "_numerics.precision", "data.base":
         monkeypatch.setattr(f"ebjax.{module}.on_host", lambda a: not isinstance(a, jax.Array))
     _, columns = simulate(model, 40_000)

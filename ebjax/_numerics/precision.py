@@ -30,7 +30,7 @@ from .devices import (
     with_automatic_axes,
     without_explicit_axes,
 )
-from .host import sized_by
+from .executor import sized_by
 from .pytree import Array, Tree
 from .staging import FEW_ROWS, FOR_FEW_ROWS, KEPT_PROGRAMS, default_device, float64_scope
 

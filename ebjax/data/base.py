@@ -25,10 +25,10 @@ from .._numerics.broadcasting import over_components
 from .._numerics.columns import derived, is_mapped, stretches
 from .._numerics.devices import on_host, to_host, with_automatic_axes
 from .._numerics.labels import shared_labels
-from .._numerics.lanes import is_repeated
 from .._numerics.pytree import Array, Record
 from .._numerics.staging import branch, float64_scope
-from .._numerics.units import Rows
+from .._passes.threads import is_repeated
+from .._passes.units import Rows
 from ..dist.conjugate import CONJUGATES, Conjugate
 
 Missing = Literal["raise", "omit"]

@@ -13,7 +13,7 @@ from .._numerics.closure import Closure
 from .._numerics.columns import is_mapped
 from .._numerics.labels import shared_labels
 from .._numerics.pytree import Array
-from .._numerics.quadrature import change
+from .._special.quadrature import change
 from .base import Data, Missing, _is_nan
 
 # Float64 holds every integer up to this. A larger one keeps its low bits in a column of their own.

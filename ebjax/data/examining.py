@@ -10,10 +10,10 @@ import numpy as np
 from .._numerics.arrays import resolution
 from .._numerics.backend import is_eager, is_traced, xp
 from .._numerics.columns import derived
-from .._numerics.lanes import is_streamed
 from .._numerics.precision import in_float64
 from .._numerics.pytree import Array
-from .._numerics.units import Rows, evenly_spread
+from .._passes.threads import is_streamed
+from .._passes.units import Rows, evenly_spread
 from .base import Data
 
 D = TypeVar("D", bound=Data)

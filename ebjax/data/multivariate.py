@@ -10,8 +10,8 @@ import numpy as np
 from .._numerics.arrays import Check, as_array
 from .._numerics.labels import check_coordinates
 from .._numerics.pytree import Array
-from .._numerics.special import LOG_2PI, log
 from .._numerics.triangular import diagonal, is_asymmetric, module_of, pivots, whitener
+from .._special.elementary import LOG_2PI, log
 from .base import Data, Missing
 
 MAX_DIMENSION = 16

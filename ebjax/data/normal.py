@@ -7,7 +7,7 @@ from typing import Any
 from .._numerics.arrays import Check
 from .._numerics.backend import where, xp
 from .._numerics.pytree import Array
-from .._numerics.special import LOG_2PI, log
+from .._special.elementary import LOG_2PI, log
 from .base import LEAVE_OUT, Missing, ScaledData
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from .._numerics.arrays import Check
 from .._numerics.backend import xp
-from .._numerics.log_gamma import log_poisson_peak
 from .._numerics.pytree import Array
-from .._numerics.special import floored_log, log_likelihood_ratio, relative_to, root
+from .._special.elementary import floored_log, log_likelihood_ratio, relative_to, root
+from .._special.log_gamma import log_poisson_peak
 from .base import Missing, ScaledData, count_checks
 
 

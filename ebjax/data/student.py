@@ -7,9 +7,9 @@ from typing import Any
 from .._numerics.arrays import Check
 from .._numerics.backend import where, xp
 from .._numerics.broadcasting import for_each
-from .._numerics.log_gamma import stirling_remainder
 from .._numerics.pytree import Array
-from .._numerics.special import log1p, polynomial
+from .._special.elementary import log1p, polynomial
+from .._special.log_gamma import stirling_remainder
 from .base import Missing, ScaledData
 from .normal import NormalData
 

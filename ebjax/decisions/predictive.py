@@ -10,15 +10,10 @@ from .._numerics.backend import is_eager, is_traced, xp
 from .._numerics.precision import in_float64
 from .._numerics.pytree import Array, Tree
 from .._numerics.staging import fetch
+from ..bayes.mapping import _on_support, core_of
 from ..data import MultivariateNormalData
 from ..data.base import Data, ScaledData
-from ..dist import (
-    Coefficients,
-    Conditional,
-    Discrete,
-    Distribution,
-    Predictive,
-)
+from ..dist import Coefficients, Conditional, Discrete, Distribution, Predictive
 from ..dist.base import cdf
 from ..dist.conditional import Filling
 from ..dist.conjugate import CONJUGATES
@@ -28,7 +23,6 @@ from ..dist.vector import VectorDistribution
 from ..families.adaptive import estimate
 from ..families.adaptive.regression import Units, standardised
 from ..families.adaptive.rows import sample
-from ..posterior.bayes import _on_support, core_of
 from ..solvers import Newton
 from ..solvers.base import DEFAULT_TOL
 

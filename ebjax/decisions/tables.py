@@ -7,19 +7,19 @@ import jax
 
 from .._numerics.backend import where, xp
 from .._numerics.pytree import Array, Tree
-from .._numerics.special import exp, root
+from .._special.elementary import exp, root
+from ..bayes.checked import summarise
+from ..bayes.list_rates import list_rates
+from ..bayes.mapping import FromUnit
+from ..bayes.posterior import interval
+from ..bayes.update import Unit
 from ..data.base import Data, ScaledData
-from ..data.peak import likelihood_peak
+from ..data.maximum_likelihood import likelihood_peak
 from ..dist import Distribution
 from ..dist.base import moments
-from ..dist.blend import Blend
 from ..dist.law import Law
+from ..dist.mixture_law import Blend
 from ..dist.predictive import components_of
-from ..posterior.bayes import FromUnit
-from ..posterior.passes import summarise
-from ..posterior.running import list_rates
-from ..posterior.summaries import interval
-from ..posterior.update import Unit
 
 # Errors stated 10% too low look like effects with an sd of 0.48 standard errors.
 MARGIN = 0.5

@@ -10,11 +10,11 @@ from .._numerics.arrays import Check, as_array
 from .._numerics.backend import where, xp
 from .._numerics.broadcasting import dot, joined, total
 from .._numerics.pytree import Array, Record, Tree
-from .._numerics.special import log
+from .._special.elementary import log
 from .base import Distribution, finite
-from .blend import Blend, Group
 from .conjugate import Conjugate
 from .law import Law
+from .mixture_law import Blend, Group
 
 
 class Trend(Record):

@@ -14,12 +14,12 @@ import numpy as np
 from .._numerics.arrays import Check, as_array, as_count, raise_first
 from .._numerics.backend import is_traced, where, xp
 from .._numerics.broadcasting import any_in_unit, over_units, unit_first
-from .._numerics.host import portable
+from .._numerics.executor import portable
 from .._numerics.labels import shared_labels
 from .._numerics.precision import in_float64
 from .._numerics.pytree import Array, Record, Tree
-from .._numerics.special import root
-from .._numerics.units import Rows, map_units
+from .._passes.units import Rows, map_units
+from .._special.elementary import root
 from .law import Law
 
 

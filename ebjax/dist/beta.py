@@ -7,10 +7,10 @@ import jax
 
 from .._numerics.arrays import Check
 from .._numerics.backend import where, xp
-from .._numerics.incomplete import beta_tails, relative_log_odds
-from .._numerics.log_gamma import log_beta_kernel, log_beta_peak
 from .._numerics.pytree import Array
-from .._numerics.special import exp
+from .._special.elementary import exp
+from .._special.incomplete import beta_tails, relative_log_odds
+from .._special.log_gamma import log_beta_kernel, log_beta_peak
 from .gamma import Collapsible, log_unit_gamma_draws, magnitude, shape_of, spread_of
 from .law import Component
 

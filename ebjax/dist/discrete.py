@@ -12,11 +12,11 @@ from .._numerics.backend import constant, where, xp
 from .._numerics.broadcasting import dot, take, total, vector
 from .._numerics.pytree import Array, Record
 from .._numerics.staging import repeat
-from .._numerics.trapezoid import Hasty
 from .._numerics.triangular import symmetrised
+from .._special.trapezoid import Hasty
 from .base import Distribution, finite, weight_checks
-from .blend import Group
 from .law import Atom, Law
+from .mixture_law import Group
 from .vector import VectorDistribution
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 
 from .._numerics.backend import where, xp
-from .._numerics.gaussian import magnitude
 from .._numerics.pytree import Array
-from .._numerics.special import exp, log, log1p
-from .blend import blend
+from .._special.elementary import exp, log, log1p
+from .._special.gaussian import magnitude
 from .law import Component, Law
+from .mixture_law import blend
 from .normal import LocatedAndScaled
 from .uniform import clamp, step_outside
 

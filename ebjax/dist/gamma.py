@@ -9,11 +9,11 @@ import numpy as np
 
 from .._numerics.arrays import Check
 from .._numerics.backend import is_traced, where, xp
-from .._numerics.gaussian import magnitude
-from .._numerics.incomplete import LARGEST_SHAPE, gamma_tails
-from .._numerics.log_gamma import capped, log_gamma_kernel, log_ratio, stirling_remainder
 from .._numerics.pytree import Array
-from .._numerics.special import LOG_2PI, exp
+from .._special.elementary import LOG_2PI, exp
+from .._special.gaussian import magnitude
+from .._special.incomplete import LARGEST_SHAPE, gamma_tails
+from .._special.log_gamma import capped, log_gamma_kernel, log_ratio, stirling_remainder
 from .base import Distribution
 from .law import Component
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from .._numerics.arrays import Check
 from .._numerics.backend import where, xp
-from .._numerics.incomplete import gamma_tails
-from .._numerics.log_gamma import capped
 from .._numerics.pytree import Array
-from .._numerics.special import exp
+from .._special.elementary import exp
+from .._special.incomplete import gamma_tails
+from .._special.log_gamma import capped
 from .base import Distribution
 from .gamma import (
     log_coordinate,

@@ -11,8 +11,8 @@ import jax
 from .._numerics.backend import where, xp
 from .._numerics.broadcasting import joined
 from .._numerics.pytree import Array, Record
-from .._numerics.quadrature import expectation
-from .._numerics.trapezoid import Hasty, hasty_expectation
+from .._special.quadrature import expectation
+from .._special.trapezoid import Hasty, hasty_expectation
 from .quantile import invert_cdf
 
 

@@ -8,9 +8,9 @@ import jax
 from .._numerics.arrays import Check, as_array
 from .._numerics.pytree import Array, Record
 from .base import Distribution, check_broadcast, weight_checks
-from .blend import Blend, Group, blend, groups_of
 from .conditional import Conditional
 from .law import Law
+from .mixture_law import Blend, Group, blend, groups_of
 from .shifted import Shifted
 
 

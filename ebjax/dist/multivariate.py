@@ -12,10 +12,10 @@ import numpy as np
 from .._numerics.arrays import Check, as_array
 from .._numerics.labels import check_coordinates
 from .._numerics.pytree import Array, Record
-from .._numerics.special import root
 from .._numerics.triangular import diagonal, is_asymmetric, module_of, pivots, symmetrised
+from .._special.elementary import root
 from .base import finite, weight_checks
-from .blend import Blend, Group
+from .mixture_law import Blend, Group
 from .normal import Normal
 from .vector import VectorDistribution
 

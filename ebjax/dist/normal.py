@@ -5,9 +5,9 @@ from typing import Any
 
 from .._numerics.arrays import Check
 from .._numerics.backend import where, xp
-from .._numerics.gaussian import UNDERFLOW, magnitude, normal_tails
 from .._numerics.pytree import Array
-from .._numerics.special import LOG_2PI, normal_quantile
+from .._special.elementary import LOG_2PI, normal_quantile
+from .._special.gaussian import UNDERFLOW, magnitude, normal_tails
 from .base import Distribution, finite
 from .law import Component
 

@@ -11,14 +11,14 @@ from .._numerics.arrays import Check
 from .._numerics.backend import constant, where, xp
 from .._numerics.broadcasting import joined, vector
 from .._numerics.pytree import Array, Record, Tree
-from .._numerics.special import root
+from .._special.elementary import root
 from .base import Distribution, finite
-from .blend import Blend, Group, Single, blend, groups_of
 from .conditional import Conditional
 from .conjugate import Conjugate
 from .discrete import Discrete
 from .inverse_chi2 import InverseChi2BySpread
 from .law import Atom, Law
+from .mixture_law import Blend, Group, Single, blend, groups_of
 
 # The tail's weight in units, and its components' widths in units of the data's spread.
 TAIL_UNITS = 0.25

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from .._numerics.backend import is_eager, where, xp
 from .._numerics.broadcasting import dot, iterate, may_hold, take
 from .._numerics.derivatives import with_slope
-from .._numerics.gaussian import ROOT_2PI, bell, mills, normal_tails
 from .._numerics.pytree import Array, Tree
-from .._numerics.special import exp, log, normal_quantile
+from .._special.elementary import exp, log, normal_quantile
+from .._special.gaussian import ROOT_2PI, bell, mills, normal_tails
 
 # Halving a bracket of floats closes it in 64 steps. After the free ones, every third step halves.
 _FREE_STEPS, _MAX_STEPS = 12, 210

@@ -8,12 +8,12 @@ from .._numerics.backend import where, xp
 from .._numerics.labels import shared_labels
 from .._numerics.pytree import Array, Record
 from .base import Distribution, finite
-from .blend import Blend
 from .discrete import Discrete
 from .exponential import HalfLine
 from .gamma import GammaByMean, positive
 from .inverse_chi2 import InverseChi2BySpread
 from .law import Atom, Component, Law
+from .mixture_law import Blend
 from .normal import Normal
 from .uniform import Uniform
 

@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 from .._numerics.backend import where, xp
 from .._numerics.derivatives import with_gradient
-from .._numerics.gaussian import (
+from .._numerics.pytree import Array
+from .._special.elementary import LOG_2PI, log
+from .._special.gaussian import (
     FLAT_RATIO,
     ROOT_2PI,
     UNDERFLOW,
@@ -19,8 +21,6 @@ from .._numerics.gaussian import (
     split_window,
     third_ratio,
 )
-from .._numerics.pytree import Array
-from .._numerics.special import LOG_2PI, log
 from .exponential import HalfLine
 from .law import Component
 from .uniform import clamp, step_outside

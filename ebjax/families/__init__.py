@@ -1,7 +1,7 @@
 """Families of priors: what `fit` searches."""
 
+from ._base import Family
 from .adaptive import Adaptive
-from .base import Family
 from .conjugate import Beta, Gamma, ScaledInvChi2
 from .custom import Custom
 from .location_scale import LocationScale

@@ -6,13 +6,13 @@ from typing import Any, ClassVar
 from .. import dist
 from .._numerics.backend import xp
 from .._numerics.pytree import Array
+from .._reduction.estimates import RUNGS, Pilot
 from ..dist.beta import BetaByMean
 from ..dist.gamma import GammaByMean
 from ..dist.inverse_chi2 import InverseChi2BySpread
-from .links import Concentration, DegreesOfFreedom, Link, Positive, Proportion
-from .parametric import Parametric
-from .pilot import RUNGS, Pilot
-from .terms import Values
+from ._links import Concentration, DegreesOfFreedom, Link, Positive, Proportion
+from ._parametric import Parametric
+from ._terms import Values
 
 
 class _Relative(Parametric):

@@ -15,22 +15,22 @@ from .._numerics.backend import running, xp
 from .._numerics.closure import Closure
 from .._numerics.pytree import Array, Record, Tree
 from .._numerics.staging import fetch, shapes_of
-from .._numerics.units import Rows
+from .._numerics.status import Status
+from .._passes.units import Rows
+from .._reduction.subsample import Reduced, usable_weights
+from .._reduction.summary import Survey
+from ..bayes.mapping import cost_of, leaves_domain
+from ..bayes.update import log_marginal
 from ..data.base import Data
 from ..dist import Conditional, Distribution
 from ..dist.conditional import Rule
-from ..posterior.bayes import cost_of, leaves_domain
-from ..posterior.update import log_marginal
-from ..solvers.ascent import Summit
 from ..solvers.base import Solver
-from ..solvers.objective import Objective
-from ..solvers.search import Reduced, Starts, train
-from ..solvers.status import Status
-from .base import Estimate, Family
+from ..solvers.smooth.newton import Summit
+from ..solvers.smooth.objective import Objective
+from ..solvers.smooth.search import Starts, train
+from ._base import Estimate, Family
+from ._smooth import Marginal, Plan, Reading, SmoothFamily
 from .linear import Spread, all_covariates
-from .pilot import usable_weights
-from .smooth import Marginal, Plan, Reading, SmoothFamily
-from .survey import Survey
 
 
 class Custom(Family):

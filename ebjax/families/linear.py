@@ -10,7 +10,7 @@ import numpy as np
 
 from .._numerics.backend import is_eager, xp
 from .._numerics.pytree import Array, Record, Tree
-from .._numerics.units import reduce_units
+from .._passes.units import reduce_units
 from ..data.base import Data
 
 # The least share of a column's variance that the columns before it must leave unexplained.

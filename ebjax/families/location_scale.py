@@ -9,25 +9,25 @@ import numpy as np
 
 from .._numerics.arrays import Check, raise_first
 from .._numerics.backend import is_eager, is_traced, where, xp
-from .._numerics.host import portable
+from .._numerics.executor import portable
 from .._numerics.labels import shared_labels
 from .._numerics.precision import in_float64
 from .._numerics.pytree import Array, Tree
 from .._numerics.staging import either, fetch
-from .._numerics.units import Rows, map_lazily, reduce_units
+from .._numerics.status import Status
+from .._passes.units import Rows, map_lazily, reduce_units
+from .._reduction.summary import survey
 from ..data import Data, NormalData, PoissonData, StudentData, VarianceData
 from ..dist import Conditional, Distribution, Shifted
 from ..dist.conditional import Coefficients, Rule
-from ..solvers.status import Status
+from ._base import Estimate, Family, Report
+from ._links import Location, Positive
+from ._parametric import check_lengths, checked_parameter
+from ._smooth import SmoothFamily
 from .adaptive import Adaptive
-from .base import Estimate, Family, Report
 from .conjugate import Gamma, ScaledInvChi2
 from .linear import Linear
-from .links import Location, Positive
 from .normal import Normal
-from .parametric import check_lengths, checked_parameter
-from .smooth import SmoothFamily
-from .survey import survey
 
 
 class LocationScale(Family):

@@ -6,22 +6,23 @@ from typing import Any
 from .._numerics.arrays import Check, as_count, as_number, raise_first
 from .._numerics.backend import constant, is_traced, xp
 from .._numerics.pytree import Array, Tree
-from .._numerics.special import root
 from .._numerics.staging import branch
-from .._numerics.units import Rows
+from .._passes.units import Rows
+from .._reduction.estimates import pilot
+from .._reduction.subsample import stand_ins
+from .._reduction.summary import Survey
+from .._special.elementary import root
 from ..data.base import Data
 from ..dist import Discrete
-from ..solvers.ascent import Summit, climb
 from ..solvers.base import Solver
-from ..solvers.objective import Objective
-from ..solvers.search import Starts
-from .base import Flags
-from .coverage import grid_status, misses
-from .grid import OnGrid, moved_to
-from .pilot import pilot, stand_ins
-from .smooth import Marginal, Plan, Reading, SmoothFamily
-from .spline import natural_spline_basis
-from .survey import Survey
+from ..solvers.smooth.newton import Summit, climb
+from ..solvers.smooth.objective import Objective
+from ..solvers.smooth.search import Starts
+from ._base import Flags
+from ._coverage import grid_status, misses
+from ._grid import OnGrid, moved_to
+from ._smooth import Marginal, Plan, Reading, SmoothFamily
+from ._spline import natural_spline_basis
 
 # Lengths of the coordinates. An optimum too near to 0 for the first gains under 1e-10 a unit.
 _RADII = 0.003, 0.01, 0.03, 0.1, 0.3

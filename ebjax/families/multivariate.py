@@ -13,22 +13,23 @@ from .._numerics.backend import is_traced, xp
 from .._numerics.derivatives import expanded
 from .._numerics.labels import check_coordinates
 from .._numerics.pytree import Array, Tree
+from .._numerics.status import Status
 from .._numerics.triangular import applied, gram, symmetrised, whitener
-from .._numerics.units import Rows, fold_units, pad_like
+from .._passes.units import Rows, fold_units, pad_like
+from .._reduction.subsample import Reduced
+from .._reduction.summary import Survey
+from .._reduction.weighted_sample import SAMPLE_SIZE, draw_sample, typical
+from ..bayes.vector import Convolved, as_vector_prior
 from ..data import Data, MultivariateNormalData
 from ..dist.base import finite
 from ..dist.multivariate import covariance_checks
-from ..posterior.vector import Convolved, as_vector_prior
 from ..solvers import Gradient, Newton
-from ..solvers.ascent import Summit
 from ..solvers.base import Solver
-from ..solvers.objective import Objective, Terms
-from ..solvers.search import Reduced, Starts
-from ..solvers.status import Status
-from .base import Estimate, Flags
-from .sample import SAMPLE_SIZE, draw_sample, typical
-from .smooth import Plan, Reading, SmoothFamily
-from .survey import Survey
+from ..solvers.smooth.newton import Summit
+from ..solvers.smooth.objective import Objective, Terms
+from ..solvers.smooth.search import Starts
+from ._base import Estimate, Flags
+from ._smooth import Plan, Reading, SmoothFamily
 
 # Starting spreads, as shares of the data's own.
 _LADDER = np.append(0.0, 2.0 ** np.arange(-10, 2))

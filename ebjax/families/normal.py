@@ -5,23 +5,24 @@ from typing import Any, ClassVar
 from .. import dist
 from .._numerics.arrays import Check
 from .._numerics.backend import is_eager, where, xp
-from .._numerics.host import portable
+from .._numerics.executor import portable
 from .._numerics.pytree import Array, Tree
-from .._numerics.units import Rows, fold_units
+from .._passes.units import Rows, fold_units
+from .._reduction.estimates import RUNGS, Pilot
+from .._reduction.subsample import Reduced
+from .._reduction.summary import Survey
 from ..data import Data, MultivariateNormalData, NormalData
 from ..solvers.base import Solver
-from ..solvers.gradient import Gradient
-from ..solvers.objective import Objective, Terms
-from ..solvers.search import Reduced, Starts
-from .base import Estimate
+from ..solvers.smooth.gradient import Gradient
+from ..solvers.smooth.objective import Objective, Terms
+from ..solvers.smooth.search import Starts
+from ._base import Estimate
+from ._links import Link, Location, Scale
+from ._parametric import Parametric
+from ._smooth import Plan
+from ._terms import ParametricTerms, Restricted, Values
 from .linear import Linear
-from .links import Link, Location, Scale
 from .multivariate import MultivariateNormal
-from .parametric import Parametric
-from .pilot import RUNGS, Pilot
-from .smooth import Plan
-from .survey import Survey
-from .terms import ParametricTerms, Restricted, Values
 
 
 class Normal(Parametric):

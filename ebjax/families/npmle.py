@@ -6,20 +6,20 @@ from .._numerics.arrays import Check, as_number, passes, raise_first
 from .._numerics.backend import is_traced, xp
 from .._numerics.broadcasting import over_units
 from .._numerics.pytree import Array, Record, Tree
-from .._numerics.units import Rows, resident
+from .._passes.units import Rows, resident
+from .._reduction.estimates import Pooled, located
+from .._reduction.summary import survey
 from ..data import MultivariateNormalData
 from ..data.base import FAR_SDS, Data, ScaledData
 from ..dist import Discrete, Distribution, Mixture, Normal
-from ..solvers.mixture import MixtureSolver
-from ..solvers.weight_terms import WeightTerms
-from .base import Estimate, Fitted
-from .coverage import grid_status
-from .grid import OnGrid, moved_to
-from .links import Scale
-from .pilot import Pooled, located
-from .survey import survey
-from .vector_npmle import VectorNPMLE
-from .weights import ComponentLikelihood, MixtureFamily, ModelLayout, Weighing
+from ..solvers.mixture.problem import MixtureSolver
+from ..solvers.mixture.weight_terms import WeightTerms
+from ._base import Estimate, Fitted
+from ._coverage import grid_status
+from ._grid import OnGrid, moved_to
+from ._links import Scale
+from ._vector_npmle import VectorNPMLE
+from ._weights import ComponentLikelihood, MixtureFamily, ModelLayout, Weighing
 
 
 class NPMLE(OnGrid, MixtureFamily):

@@ -7,14 +7,14 @@ from .. import dist
 from .._numerics.arrays import Check
 from .._numerics.backend import xp
 from .._numerics.pytree import Array
+from .._reduction.estimates import Pilot
 from ..data import Data
-from ..dist.blend import blend
 from ..dist.exponential import HalfLine
 from ..dist.law import Atom, Law
-from .links import Link, Location, OneSidedScale, Scale, Share
-from .parametric import Parametric
-from .pilot import Pilot
-from .terms import Values
+from ..dist.mixture_law import blend
+from ._links import Link, Location, OneSidedScale, Scale, Share
+from ._parametric import Parametric
+from ._terms import Values
 
 _SCALE_RUNGS = 16
 _SLAB_SHARES = 0.95, 0.6, 0.2

@@ -8,21 +8,23 @@ import numpy as np
 from .._numerics.arrays import Check, as_array, as_number, passes, raise_first
 from .._numerics.backend import is_eager, is_traced, xp
 from .._numerics.pytree import Array, Record, Tree
-from .._numerics.units import MANY_ROWS, Rows, resident
+from .._numerics.status import Status
+from .._passes.units import MANY_ROWS, Rows, resident
+from .._reduction.estimates import pilot
+from .._reduction.subsample import stand_ins
+from .._reduction.summary import survey
 from ..data.base import Data
 from ..dist import Distribution, Mixture, Normal, Uniform
-from ..solvers import Newton, driver, profile
-from ..solvers.mixture import MixtureSolver
-from ..solvers.status import Status
-from ..solvers.weight_terms import WeightTerms
-from .base import Fitted
-from .coverage import grid_status
-from .grid import moved_to
-from .ladder import MAX_RUNGS, Extent, Ladder, NormalLadder, UniformLadder
-from .links import Location, Scale
-from .pilot import pilot, stand_ins
-from .survey import survey
-from .weights import MixtureFamily, Weighing
+from ..solvers import Newton
+from ..solvers.mixture import driver, profile
+from ..solvers.mixture.problem import MixtureSolver
+from ..solvers.mixture.weight_terms import WeightTerms
+from ._base import Fitted
+from ._coverage import grid_status
+from ._grid import moved_to
+from ._links import Location, Scale
+from ._scale_grid import MAX_RUNGS, Extent, Ladder, NormalLadder, UniformLadder
+from ._weights import MixtureFamily, Weighing
 
 _MODE_LEVELS = 1e-9, 0.02, 0.07, 0.15, 0.25, 0.34, 0.42, 0.5, 0.58, 0.66, 0.75, 0.85, 0.93, 0.98, 1
 

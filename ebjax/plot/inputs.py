@@ -8,13 +8,13 @@ import numpy as np
 
 from .._numerics.backend import is_traced, running
 from .._numerics.pytree import Array, Tree
+from ..bayes.checked import check_pair
 from ..data import BinomialData, Data, NormalData, PoissonData, StudentData, VarianceData
 from ..data.base import _any, _is_nan
 from ..data.multivariate import MultivariateNormalData
 from ..dist import Conditional, Distribution
 from ..dist.vector import VectorDistribution
 from ..fitting import Fit
-from ..posterior.passes import check_pair
 
 
 class Model(NamedTuple):

@@ -10,8 +10,8 @@ from matplotlib.ticker import MaxNLocator
 
 from .._numerics.precision import in_float64
 from .._numerics.pytree import Array
+from ..bayes.mapping import covariates_for
 from ..dist import Conditional, Trended
-from ..posterior.bayes import covariates_for
 from .axes import BLUE, GREY, View, axes, legend, quantiles
 from .inputs import Model, Units, checked_units, evenly, rows_where
 

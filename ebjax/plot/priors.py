@@ -6,12 +6,12 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from .._numerics.backend import xp
-from .._numerics.host import portable
+from .._numerics.executor import portable
 from .._numerics.pytree import Array
+from ..bayes.mapping import core_of
 from ..dist import Conditional, Discrete, Distribution, ScaledInvChi2, Trended
-from ..dist.blend import Blend, groups_of
 from ..dist.law import Law
-from ..posterior.bayes import core_of
+from ..dist.mixture_law import Blend, groups_of
 from .axes import BLUE, ORANGE, View, axes, legend, quantiles
 from .inputs import checked_prior, evenly, prior_at
 

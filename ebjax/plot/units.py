@@ -10,8 +10,8 @@ from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 from .._numerics.arrays import as_number
 from .._numerics.labels import shared_labels
 from .._numerics.pytree import Array
+from ..bayes import posterior
 from ..fitting import Fit
-from ..posterior import posterior
 from .axes import BLUE, GREY, ORANGE, View, axes, legend, quantiles
 from .inputs import checked_prior, checked_units, evenly, model_of, rows_where
 

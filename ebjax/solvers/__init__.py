@@ -1,7 +1,7 @@
 """Values for `solver=`. Solvers know no particular model."""
 
-from .em import EM
-from .gradient import Gradient
-from .newton import Newton
+from .mixture.em import EM
+from .mixture.newton import Newton
+from .smooth.gradient import Gradient
 
 __all__ = ["EM", "Gradient", "Newton"]

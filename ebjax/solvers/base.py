@@ -10,8 +10,8 @@ import numpy as np
 from .._numerics.arrays import as_array, as_count
 from .._numerics.backend import is_traced, xp
 from .._numerics.pytree import Array
+from .._numerics.status import Status
 from .._numerics.warning import warn
-from .status import Status
 
 DEFAULT_TOL = 1e-8
 

@@ -10,6 +10,7 @@ import numpy as np
 from .. import dist, families
 from .._numerics.arrays import as_array
 from .._numerics.pytree import Tree
+from .._numerics.status import Status
 from ..dist import Coefficients, Conditional, Distribution
 from ..dist.adaptive import Trend
 from ..dist.base import check_broadcast
@@ -17,12 +18,11 @@ from ..dist.conditional import Filling, Rule
 from ..dist.conjugate import CONJUGATES
 from ..dist.discrete import VectorDiscrete
 from ..dist.predictive import Evidence
-from ..families.base import Flags
+from ..families._base import Flags
+from ..families._regression import LinearRule
 from ..families.custom import _CustomRule, with_untrained
 from ..families.location_scale import _Shifting
-from ..families.regression import LinearRule
 from ..fitting import Fit
-from ..solvers.status import Status
 from .custom import StoredRule, examples
 from .values import (
     Node,

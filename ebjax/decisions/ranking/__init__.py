@@ -9,14 +9,14 @@ from ..._numerics.backend import is_traced
 from ..._numerics.precision import in_float64
 from ..._numerics.pytree import Array
 from ..._numerics.staging import fetch
+from ...bayes.checked import check_pair, summarise
 from ...data.base import Data
 from ...dist import Discrete, Distribution, Mixture, PointMass
 from ...dist.base import moments
-from ...posterior.passes import check_pair, summarise
-from .cohort import Cohort
 from .lattice import condense
-from .pool import pooled
+from .pooling import pooled
 from .threshold import top_chances
+from .units import Cohort
 
 
 def expected_ranks(prior: Any, data: Data, *, largest: bool = True) -> Array:

@@ -12,7 +12,7 @@ import numpy as np
 from ..._numerics.pytree import Array
 from ...data import BinomialData, NormalData, PoissonData, StudentData, VarianceData
 from ...data.base import Data
-from .cohort import Cohort
+from .units import Cohort
 
 FEWEST_ROWS = 2**14
 # Lattice points for each standard error, and for each unit of log standard error.

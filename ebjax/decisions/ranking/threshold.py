@@ -14,9 +14,9 @@ from ..._numerics.backend import xp
 from ..._numerics.broadcasting import over_points
 from ..._numerics.pytree import Array
 from ...dist.law import Law
-from .cohort import Cohort
-from .pool import Pool, pooled
-from .tally import Tally, leaving_out
+from .poisson_binomial import Tally, leaving_out
+from .pooling import Pool, pooled
+from .units import Cohort
 
 _ROUNDS = 8
 # The threshold's distribution is followed this far into each tail.

@@ -9,21 +9,21 @@ from ..._numerics import progress
 from ..._numerics.backend import constant, is_eager, xp
 from ..._numerics.precision import in_float64
 from ..._numerics.pytree import Array, Tree
-from ..._numerics.quadrature import frozen_unless
 from ..._numerics.staging import branch, fetch
-from ..._numerics.units import Rows, resident
+from ..._numerics.status import Status
+from ..._passes.units import Rows, resident
+from ..._reduction.summary import Survey, survey
+from ..._special.quadrature import frozen_unless
+from ...bayes.mapping import total_log_marginal
 from ...data.base import Data, ScaledData
 from ...dist import Conditional, Distribution, Mixture, Normal
 from ...dist.adaptive import Trended
 from ...dist.conditional import Filling
 from ...dist.conjugate import CONJUGATES, Conjugate, published
-from ...posterior.bayes import total_log_marginal
 from ...solvers import EM, Newton
 from ...solvers.base import checked_solver
-from ...solvers.status import Status
-from ..base import Estimate, Family, Report, Unavailable
+from .._base import Estimate, Family, Report, Unavailable
 from ..linear import all_covariates, column_names
-from ..survey import Survey, survey
 from .candidates import NAMES
 from .regression import Units
 from .rows import MOST_DIRECT_ROWS, binned, sample

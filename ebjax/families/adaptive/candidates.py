@@ -10,16 +10,16 @@ import numpy as np
 
 from ..._numerics.backend import constant, where, xp
 from ..._numerics.broadcasting import over_components, over_units
-from ..._numerics.host import portable
+from ..._numerics.executor import portable
 from ..._numerics.pytree import Array, Record, Tree
-from ..._numerics.special import exp
 from ..._numerics.staging import fetch
-from ..._numerics.units import Rows, map_units
+from ..._passes.units import Rows, map_units
+from ..._special.elementary import exp
+from ...bayes.update import component_marginal, is_portable
 from ...data.base import Data
 from ...dist.conjugate import Conjugate
 from ...dist.predictive import TAIL_SHARES, TAIL_UNITS, with_doubt
-from ...posterior.update import component_marginal, is_portable
-from ...solvers.interior import Weights, penalised_weights
+from ...solvers.mixture.interior import Weights, penalised_weights
 from .components import SIZE, Components, components
 from .merging import merged
 from .regression import Units
@@ -56,7 +56,7 @@ class _Table(Record):
     sds: Array
 
     @property
-    def _portable(self) -> bool:  # type: ignore[override]
+    def _portable(self) -> bool:
         kind = type(self.conjugate.at(self.centres, self.sds))
         return is_portable(self.model, kind)
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from ..._numerics.backend import xp
 from ..._numerics.pytree import Array, Tree
-from ..._numerics.special import root
 from ..._numerics.staging import repeat
+from ..._special.elementary import root
 from ...dist.predictive import TAIL_SDS, spread_nodes, tail_centres
 from .regression import OUTLYING, Units, regress
 from .rows import knots, slice_means

@@ -10,12 +10,12 @@ import numpy as np
 
 from ..._numerics.backend import xp
 from ..._numerics.pytree import Array
-from ..._numerics.special import root
 from ..._numerics.staging import fetch, repeat
-from ..._numerics.units import Rows
+from ..._passes.units import Rows
+from ..._reduction.estimates import located
+from ..._special.elementary import root
 from ...data.base import Data, ScaledData
 from ...dist.conjugate import Conjugate
-from ..pilot import located
 from .rows import slice_means
 
 # A unit this many sds out has half its weight. None is so far among 1e9 normal units.

@@ -7,18 +7,19 @@ import numpy as np
 
 from ..._numerics import progress
 from ..._numerics.backend import constant, is_eager, xp
-from ..._numerics.cells import PHASE, Cells, added, moment_matched_rows
 from ..._numerics.columns import PIECE
 from ..._numerics.devices import by_unit, kept_whole
-from ..._numerics.host import portable
+from ..._numerics.executor import portable
 from ..._numerics.pytree import Array, Tree
-from ..._numerics.special import exp, log
 from ..._numerics.staging import fetch
-from ..._numerics.units import Rows, evenly_spread, fold_units, overview
+from ..._passes.units import Rows, evenly_spread, fold_units, overview
+from ..._reduction.cells import PHASE, Cells, added, moment_matched_rows
+from ..._reduction.estimates import located
+from ..._reduction.subsample import usable_weights
+from ..._reduction.summary import Survey
+from ..._reduction.weighted_sample import Sample
+from ..._special.elementary import exp, log
 from ...data.base import Data, ScaledData
-from ..pilot import located, usable_weights
-from ..sample import Sample
-from ..survey import Survey
 
 MOST_DIRECT_ROWS = 1024
 # A sample stands in where cells cannot. Each coefficient then costs 1 / 16,384 of the error.

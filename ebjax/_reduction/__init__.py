@@ -1,0 +1,1 @@
+"""All that makes many rows few: summaries, cells and samples."""

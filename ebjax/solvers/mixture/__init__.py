@@ -1,0 +1,1 @@
+"""Mixture weights: EM, and constrained Newton steps with a certificate."""

@@ -1,0 +1,1 @@
+"""A few smooth parameters: Newton steps, optax, and implicit derivatives."""
