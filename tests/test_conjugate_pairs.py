@@ -228,7 +228,9 @@ def test_components_match_scipy(make, reference):
     def summaries(centre, spread, t):
         law = make(centre, spread)
         tails, (density, _) = jax.jvp(law._tails, (t,), (1.0,))
-        (theta, log_density), (stretch, _) = jax.jvp(law._from_chart, (law._to_chart(t),), (1.0,))
+        (theta, log_density), (stretch, _) = jax.jvp(
+            law._from_standard, (law._to_standard(t),), (1.0,)
+        )
         return *law._moments(), *tails, density, theta, jnp.exp(log_density) / stretch
 
     variance = np.where(np.isnan(truth.var()), np.inf, truth.var())
@@ -255,7 +257,9 @@ def test_points_and_ends(make):
 
     def summaries(centre, spread, t):
         law = make(centre, spread)
-        return jnp.stack([*law._tails(t), *law._support(), *law._from_chart(0.7), law._to_chart(t)])
+        return jnp.stack(
+            [*law._tails(t), *law._support(), *law._from_standard(0.7), law._to_standard(t)]
+        )
 
     def with_slopes(*case):
         return summaries(*case), jax.jacrev(summaries, (0, 1, 2))(*case)
@@ -278,7 +282,7 @@ def test_chart_integrals_are_smooth_through_a_point(make, curvature):
     u = np.arange(-10, 10, 0.25)
 
     def second_moment(centre, spread):
-        theta, log_density = jax.vmap(make(centre, spread)._from_chart)(u)
+        theta, log_density = jax.vmap(make(centre, spread)._from_standard)(u)
         return 0.25 * jnp.exp(log_density) @ theta**2
 
     spread = np.array([0, 1e-7, -1e-7])

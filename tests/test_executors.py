@@ -22,7 +22,7 @@ from ebjax.dist.exponential import HalfLine
 from ebjax.dist.gamma import GammaByMean
 from ebjax.dist.inverse_chi2 import InverseChi2BySpread
 from ebjax.dist.law import Atom
-from ebjax.dist.mixture_law import blend
+from ebjax.dist.mixture_law import mixed
 
 PAIRS = {
     "default": ("normal", None),
@@ -170,7 +170,7 @@ def test_inputs_are_neither_changed_nor_returned(numpy):
 
 def spiked(a, b):
     share = xp.sin(a) ** 2
-    return blend([share, 1 - share], [Atom._unchecked(a * b), HalfLine._unchecked(a * b, -b)])
+    return mixed([share, 1 - share], [Atom._unchecked(a * b), HalfLine._unchecked(a * b, -b)])
 
 
 LAWS = {

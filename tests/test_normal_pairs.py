@@ -297,9 +297,9 @@ def test_charts(kind, stage):
 
     def integrate(case):
         law = update(kind, case)[1] if stage == "posterior" else kind._unchecked(*case[:2])
-        low, high = jnp.clip(jnp.array(law._chart_range), -35, 35)
+        low, high = jnp.clip(jnp.array(law._standard_range), -35, 35)
         u = low + (high - low) * (1 + nodes) / 2
-        theta, log_density = jax.vmap(law._from_chart)(u)
+        theta, log_density = jax.vmap(law._from_standard)(u)
         masses = weights * (high - low) / 2 * jnp.exp(log_density)
         mean, variance = law._moments()
         spread = masses @ (theta - mean) ** 2
@@ -308,7 +308,7 @@ def test_charts(kind, stage):
             masses @ (theta - mean),
             spread,
             variance,
-            jax.vmap(law._to_chart)(theta) - u,
+            jax.vmap(law._to_standard)(theta) - u,
         )
 
     collapsed = [(0, 0, x, 1) for x in (-1, 0, 1)]

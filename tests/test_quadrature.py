@@ -12,7 +12,7 @@ import ebjax as eb
 from ebjax.bayes.numerical import integrate_pair
 from ebjax.bayes.student_pairs import PAIRS
 from ebjax.data.custom import CustomData
-from ebjax.data.maximum_likelihood import likelihood_peak
+from ebjax.data.maximum_likelihood import maximum_likelihood
 from ebjax.data.normal import NormalData
 from ebjax.data.poisson import PoissonData
 from ebjax.data.student import StudentData
@@ -98,10 +98,10 @@ def test_peak_of_a_custom_likelihood_at_any_scale():
 
     model = CustomData(patchy, [0.0], 1.0)._model()
     rows = np.array([(shift, 10.0**power) for shift in (-7, 0, 123) for power in (-9, 0, 7)])
-    peak, width = over(lambda row: likelihood_peak(model, (-np.inf, np.inf), *row), rows)
+    peak, width = over(lambda row: maximum_likelihood(model, (-np.inf, np.inf), *row), rows)
     assert_allclose(peak / rows[:, 1], rows[:, 0], atol=1e-3)
     assert_allclose(width / rows[:, 1], 0.5, rtol=0.05)
-    assert_allclose(likelihood_peak(POISSON, (0.0, 3.0), 100.0, 10.0), [3, 1])
+    assert_allclose(maximum_likelihood(POISSON, (0.0, 3.0), 100.0, 10.0), [3, 1])
 
 
 @pytest.mark.thorough

@@ -11,7 +11,7 @@ from scipy import integrate, special, stats
 import ebjax as eb
 from ebjax import dist, expected_ranks, top_probability
 from ebjax.decisions.ranking import lattice, pooling
-from ebjax.decisions.ranking.poisson_binomial import Tally, leaving_out
+from ebjax.decisions.ranking.poisson_binomial import PoissonBinomial, leaving_out
 
 thorough = pytest.mark.thorough
 STANDARD = dist.Normal(0, 1)
@@ -132,7 +132,7 @@ def test_jax_input_gives_numpy_results(x64):
 
 @pytest.mark.parametrize(("n", "k"), [(6, 2), (400, 180), (400, 215)])
 def test_counts_match_convolution(n, k):
-    chances, tally = np.random.default_rng(0).beta(0.5, 0.5, (n, 1)), Tally(1)
+    chances, tally = np.random.default_rng(0).beta(0.5, 0.5, (n, 1)), PoissonBinomial(1)
     tally.add(chances, np.ones(n))
     law = np.ones(1)
     for p in chances[1:, 0]:

@@ -18,8 +18,8 @@ from .._numerics.pytree import Tree
 from .._numerics.staging import default_device, fetch, float64_scope
 from .rows import Merge, Rows, Step, pad
 
-# Past four lanes, dispatch from Python is the limit.
-LANES = min(os.cpu_count() or 1, 4)
+# Past four threads, dispatch from Python is the limit.
+THREADS = min(os.cpu_count() or 1, 4)
 
 
 def is_streamed(rows: Tree) -> bool:
@@ -29,7 +29,7 @@ def is_streamed(rows: Tree) -> bool:
 def fold_from_host(
     step: Step, shared: Tree, carry: Tree, rows: Rows, size: int, merge: Merge | None, keep: bool
 ) -> tuple[Tree, Tree]:
-    """Without `merge`, there is one lane."""
+    """Without `merge`, there is one thread."""
     count = max(1, -(-rows.size // size))
     if count > 8:
         shared = jax.device_put(shared)
@@ -54,7 +54,7 @@ def fold_from_host(
             pending = slice(offset + part.start, offset + part.stop), values
         if pending is not None:
             finish(*pending)
-        # A stream must not be read faster than it is used, and each lane waits in its own thread.
+        # A stream must not be read faster than it is used, and each thread waits for its own work.
         return jax.block_until_ready(state) if streamed or len(states) > 1 else state
 
     def finish(part: slice, values: Tree) -> None:
@@ -63,7 +63,7 @@ def fold_from_host(
         progress.advance(part.stop - part.start)
 
     streamed = is_streamed(leaves)
-    states = [carry] * (min(count, LANES) if merge else 1)
+    states = [carry] * (min(count, THREADS) if merge else 1)
     for piece in pieces_of(rows.size) if streamed else [slice(0, rows.size)]:
         arrays, length = [piece_of(leaf, piece) for leaf in leaves], piece.stop - piece.start
         blocks = [slice(at, min(at + size, length)) for at in range(0, max(length, 1), size)]
@@ -114,4 +114,4 @@ def _side_by_side(run: Callable[[Any], Tree], jobs: list[Any]) -> list[Tree]:
 @functools.cache
 def _pool(process: int) -> ThreadPoolExecutor:
     """One pool for each process, since threads do not survive a fork."""
-    return ThreadPoolExecutor(LANES, "ebjax")
+    return ThreadPoolExecutor(THREADS, "ebjax")

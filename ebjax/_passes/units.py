@@ -142,8 +142,8 @@ def fold_units(
     scan = _scan_chunk["short" if plain else "few" if few else "usual"]
     run_block = functools.partial(scan, step=step, block=inner, traced=False)
     # Waking a second thread costs as much as a narrow block.
-    lanes = cpu and (width > 1 or rows.size > 3 * size)
-    return fold_from_host(run_block, shared, carry, rows, size, merge if lanes else None, keep)
+    threaded = cpu and (width > 1 or rows.size > 3 * size)
+    return fold_from_host(run_block, shared, carry, rows, size, merge if threaded else None, keep)
 
 
 @dataclass(frozen=True)
@@ -229,7 +229,7 @@ def evenly_spread(rows: Rows, size: int) -> Rows:
     return Rows(columns, weights * (rows.size / size))
 
 
-def overview(rows: Rows, size: int) -> Rows:
+def local_sample(rows: Rows, size: int) -> Rows:
     """Remote rows `evenly_spread`, and any others as they are."""
     return evenly_spread(rows, size) if is_remote(rows) or by_unit(rows) else rows
 

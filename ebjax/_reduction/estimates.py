@@ -12,13 +12,13 @@ from .._numerics.pytree import Array, Tree
 from .._numerics.staging import fetch
 from .._passes.units import Rows, map_lazily, reduce_units
 from ..data.base import Data, ScaledData
-from ..data.maximum_likelihood import likelihood_peak
+from ..data.maximum_likelihood import maximum_likelihood
 from ..data.normal import NormalData
 
-RUNGS = 24
+SPREADS = 24
 
 
-class Pilot(NamedTuple):
+class UnitEstimates(NamedTuple):
     """Each row's own estimate of θ, its standard error at the pooled estimate, and its share."""
 
     estimates: Array
@@ -65,8 +65,10 @@ class Pilot(NamedTuple):
     def spreads(self, origin: Array, count: int) -> Array:
         """0, then values of the prior's sd from negligible to beyond the data, in equal ratios."""
         smallest = self.noise / 5
-        ladder = smallest * (1.5 * self.reach(origin) / smallest) ** xp.linspace(0, 1, count - 1)
-        return xp.concatenate([xp.zeros(1), ladder])
+        scale_grid = smallest * (1.5 * self.reach(origin) / smallest) ** xp.linspace(
+            0, 1, count - 1
+        )
+        return xp.concatenate([xp.zeros(1), scale_grid])
 
 
 @portable
@@ -77,7 +79,9 @@ def _located(shared: Tree, block: Rows) -> tuple[Array, Array, Array]:
         position, width = model._locate(*columns)
         estimates, errors = model._from_scale(position), width
     else:
-        estimates, errors = jax.vmap(lambda *row: likelihood_peak(model, support, *row))(*columns)
+        estimates, errors = jax.vmap(lambda *row: maximum_likelihood(model, support, *row))(
+            *columns
+        )
     usable = (weights > 0) & xp.isfinite(estimates) & (errors > 0) & (errors < xp.inf)
     return where(usable, estimates, 0.0), where(usable, errors, 1e300), weights * usable
 
@@ -88,10 +92,10 @@ def located(model: Data, rows: Rows, support: tuple[Array, Array]) -> tuple[Arra
     return map_lazily(_located, (model, ends), rows, 1 if isinstance(model, ScaledData) else 256)
 
 
-def pilot(model: Data, rows: Rows, support: tuple[Array, Array]) -> Pilot:
+def unit_estimates(model: Data, rows: Rows, support: tuple[Array, Array]) -> UnitEstimates:
     """For few rows."""
     estimates, errors, weights = fetch(located(model, rows, support))
-    found = Pilot(
+    found = UnitEstimates(
         estimates,
         errors,
         weights / weights.sum(),

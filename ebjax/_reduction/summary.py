@@ -16,7 +16,7 @@ from ..data.base import Data, ScaledData
 from .compression import Frame
 
 
-class Survey(NamedTuple):
+class DataSummary(NamedTuple):
     invalid: Array
     total_weight: Array  # of the informative rows
     units: Array  # their number
@@ -65,8 +65,8 @@ def _joins() -> Tree:
     return xp.logical_or, *[xp.add] * 4, *[xp.minimum, xp.maximum] * 2
 
 
-def _merge(a: Survey, b: Survey) -> Survey:
-    return Survey(*(join(x, y) for join, x, y in zip(_joins(), a, b, strict=True)))
+def _merge(a: DataSummary, b: DataSummary) -> DataSummary:
+    return DataSummary(*(join(x, y) for join, x, y in zip(_joins(), a, b, strict=True)))
 
 
 def _reduced(each: Tree) -> Tree:
@@ -81,7 +81,7 @@ class _Accumulate:
     constants: bool
     portable = True
 
-    def __call__(self, model: Data, seen: Survey, block: Rows) -> tuple[Survey, None]:
+    def __call__(self, model: Data, summary: DataSummary, block: Rows) -> tuple[DataSummary, None]:
         block, real = Rows(block.columns[0], block.weights), block.columns[1]
         invalid = model._invalid(block, fitting=True) & real  # Padding need not be valid.
         columns, weights = model._screened(block)
@@ -102,15 +102,15 @@ class _Accumulate:
             where(counted, weights * log(width), 0.0) if scaled else xp.nan * weights,
             *extremes,
         )
-        return _merge(seen, Survey(*_reduced(each))), None
+        return _merge(summary, DataSummary(*_reduced(each))), None
 
 
-def _nothing() -> Survey:
+def _nothing() -> DataSummary:
     values = 0.0, 0.0, 0.0, 0.0, np.inf, -np.inf, np.inf, -np.inf
-    return Survey(np.asarray(False), *map(np.asarray, values))
+    return DataSummary(np.asarray(False), *map(np.asarray, values))
 
 
-def survey(data: Data, rows: Rows, *, constants: bool = True) -> Survey:
+def summarise_data(data: Data, rows: Rows, *, constants: bool = True) -> DataSummary:
     """Raises for invalid data when eager; otherwise `invalid` says so.
 
     Without `constants`, `log_peak` is left at 0.
@@ -118,14 +118,14 @@ def survey(data: Data, rows: Rows, *, constants: bool = True) -> Survey:
     progress.begin("checking", rows.size)
     step = _Accumulate(constants)
     rows = rows._replace(columns=(rows.columns, xp.broadcast_to(True, rows.size)))
-    seen, _ = fold_units(
+    summary, _ = fold_units(
         step, data._model(), _nothing(), rows, merge=_merge, keep=False, plain=True
     )
-    if is_eager() and seen.invalid:
+    if is_eager() and summary.invalid:
         data._raise_for_bad_rows(fitting=True)
-    if is_eager() and not seen.total_weight > 0:
+    if is_eager() and not summary.total_weight > 0:
         raise ValueError(
             "data has no observations to fit: every row is missing, uninformative "
             "or has no positive weight"
         )
-    return seen._replace(invalid=seen.invalid | ~(seen.total_weight > 0))
+    return summary._replace(invalid=summary.invalid | ~(summary.total_weight > 0))

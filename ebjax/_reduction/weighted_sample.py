@@ -9,7 +9,7 @@ import numpy as np
 from .._numerics.backend import is_eager, xp
 from .._numerics.pytree import Array
 from .._numerics.staging import fetch
-from .._passes.units import Rows, overview, take_units
+from .._passes.units import Rows, local_sample, take_units
 from ..data.base import Data
 from .subsample import usable_weights
 
@@ -61,7 +61,7 @@ class Sample(NamedTuple):
 
 def draw_sample(model: Data, rows: Rows, total_weight: Array) -> Rows:
     """Rows that stand for all of them."""
-    rows = overview(rows, 128 * SAMPLE_SIZE)
+    rows = local_sample(rows, 128 * SAMPLE_SIZE)
     some = Sample.of(fetch(usable_weights(model, rows)), SAMPLE_SIZE).rows(rows)
     return some._replace(weights=some.weights * (total_weight / some.weights.sum()))
 

@@ -11,21 +11,21 @@ from .._numerics.pytree import Array
 _MAX_STEPS = 200
 
 
-class Summit(NamedTuple):
+class Maximum(NamedTuple):
     place: Array
     height: Array
     width: Array  # the standard deviation of a normal that falls as fast as the steeper side
 
 
-def climb(
+def local_mode(
     height: Callable[[Array], Array], start: Array, step: Array, low: Array, high: Array
-) -> Summit:
+) -> Maximum:
     """Within about a width of the maximum in [low, high] that lies uphill of `start`.
 
     The step doubles on the way up, and shrinks until it spans only the top. `height` is never NaN.
     """
 
-    def advance(state: tuple[Summit, Array, Array]) -> tuple[Summit, Array, Array]:
+    def advance(state: tuple[Maximum, Array, Array]) -> tuple[Maximum, Array, Array]:
         (place, _, step), _, count = state
         trials = jnp.clip(place + step * jnp.array([-1.0, 0.0, 1.0]), low, high)
         left, here, right = jax.vmap(height)(trials)
@@ -38,8 +38,8 @@ def climb(
         factor = jnp.clip(jax.lax.rsqrt(jnp.where(done, 2.0, 0.5) * fall), 0.125, 2.0)
         place = jnp.where(rising, jnp.where(right > left, trials[2], trials[0]), place)
         step *= jnp.where(rising, 2.0, factor)
-        return Summit(place, jnp.maximum(here, better), step), done, count + 1
+        return Maximum(place, jnp.maximum(here, better), step), done, count + 1
 
     start, step = jnp.asarray(start, float), jnp.asarray(step, float)
-    state = Summit(start, jnp.zeros(()), step), jnp.zeros((), bool), jnp.zeros((), int)
+    state = Maximum(start, jnp.zeros(()), step), jnp.zeros((), bool), jnp.zeros((), int)
     return jax.lax.while_loop(lambda s: ~s[1] & (s[2] < _MAX_STEPS), advance, state)[0]

@@ -1,10 +1,10 @@
-"""Adaptive quadrature over the chart of a component.
+"""Adaptive quadrature over the standardised coordinate u of a component.
 
-A mesh is chosen without derivatives: climb to the modes, find where the mass ends, and bisect the
+A mesh is chosen without derivatives: find the modes, find where the mass ends, and bisect the
 worst panel until all are good. Panels divide v, where u = centre + scale · sinh(v), so that one
 mesh spans a narrow peak and its long tails. The integrand is then evaluated differentiably on it.
 
-A `target` is a pytree with the chart methods of a component, whose density need not be normalised.
+A `target` is a pytree with a component's maps to and from u, whose density need not be normalised.
 """
 
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from numpy.polynomial import legendre
 
 from .._numerics.pytree import Array, Tree
 from .elementary import exp, log
-from .mode import Summit, climb
+from .mode import Maximum, local_mode
 
 # Lobatto's nodes leave no gap at a panel's ends for a jump to hide in. The outer two move just
 # inside, off any singularity, and the weights are those of the interpolating polynomial.
@@ -52,11 +52,11 @@ class Plan(NamedTuple):
 
 
 class Hint(NamedTuple):
-    """A feature in θ that may be far narrower than the chart's unit, such as a likelihood."""
+    """A feature in θ that may be far narrower than a unit of u, such as a likelihood."""
 
     place: Array  # in u
     width: Array  # in u
-    drift: Array  # 0, with the derivative of `place` at a fixed chart
+    drift: Array  # 0, with the derivative of `place` at a fixed map from u
 
 
 class Mesh(NamedTuple):
@@ -109,7 +109,7 @@ def coordinate(mesh: Mesh, u: Array) -> Array:
 
 def _visit(target: Any, u: Array) -> tuple[Array, Array]:
     """θ and the log density at `u` of any shape, with -inf where that is undefined."""
-    theta, height = jnp.vectorize(target._from_chart)(u)
+    theta, height = jnp.vectorize(target._from_standard)(u)
     return theta, jnp.where(height < jnp.inf, height, -jnp.inf)
 
 
@@ -121,7 +121,7 @@ def _panel_nodes(mesh: Mesh, edges: Array, ends: Array) -> tuple[Array, Array]:
     return u + stop_gradient(jnp.clip(u, ends[0], ends[1]) - u), slope * half
 
 
-def find_modes(target: Any, ends: Array, hint: Hint | None) -> Summit:
+def find_modes(target: Any, ends: Array, hint: Hint | None) -> Maximum:
     """The modes uphill of 0 and of the hint: first the narrower, of those that hold any mass.
 
     For a `multimodal` target, the highest that a scan finds follow. If those are too few, the
@@ -133,8 +133,8 @@ def find_modes(target: Any, ends: Array, hint: Hint | None) -> Summit:
         starts = jnp.stack([0.0, hint.place])
         steps = jnp.stack([1.0, jnp.minimum(hint.width, 1 + jnp.abs(hint.place) / 2)])
 
-    def from_start(start: Array, step: Array) -> Summit:
-        return climb(lambda u: _visit(target, u)[1], start, step, ends[0], ends[1])
+    def from_start(start: Array, step: Array) -> Maximum:
+        return local_mode(lambda u: _visit(target, u)[1], start, step, ends[0], ends[1])
 
     room = jnp.maximum(ends[1] - ends[0], 1e-290)
     modes = jax.vmap(from_start)(jnp.clip(starts, ends[0], ends[1]), jnp.minimum(steps, room))
@@ -152,11 +152,11 @@ def find_modes(target: Any, ends: Array, hint: Hint | None) -> Summit:
     return modes._replace(height=jnp.where(too_many, jnp.nan, modes.height))
 
 
-def _where(condition: Array, modes: Summit, others: Summit) -> Summit:
+def _where(condition: Array, modes: Maximum, others: Maximum) -> Maximum:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), modes, others)
 
 
-def _scanned_peaks(target: Any, ends: Array, first: Summit) -> tuple[Array, Array, Array]:
+def _scanned_peaks(target: Any, ends: Array, first: Maximum) -> tuple[Array, Array, Array]:
     """Starts and steps for the highest peaks of the log density, and the height of the next.
 
     A narrow mode has a wide peak in the logarithm, whose top is about that of a parabola.
@@ -185,14 +185,14 @@ def _scanned_peaks(target: Any, ends: Array, first: Summit) -> tuple[Array, Arra
     return starts, jnp.where(found, after[index] / 4, first.width), tops[-1]
 
 
-def _narrower_first(modes: Summit) -> Summit:
+def _narrower_first(modes: Maximum) -> Maximum:
     held = modes.height >= modes.height.max() - _LOW_MODE
     first = held[0] & (~held[1] | (modes.width[0] <= modes.width[1]))
     order = jnp.stack([first, jnp.where(held.all(), ~first, first)])
     return jax.tree.map(lambda pair: jnp.where(order, pair[0], pair[1]), modes)
 
 
-def _extent(weigh: Callable[[Array], Array], modes: Summit, ends: Array, floor: float) -> Array:
+def _extent(weigh: Callable[[Array], Array], modes: Maximum, ends: Array, floor: float) -> Array:
     """The u on each side beyond which the integrands are negligible."""
     sides = jnp.array([-1.0, 1.0])
     origin = jnp.stack([modes.place.min(), modes.place.max()])
@@ -208,7 +208,7 @@ def _extent(weigh: Callable[[Array], Array], modes: Summit, ends: Array, floor: 
     return origin + sides * jax.lax.fori_loop(0, 8, halve, bracket)[1]
 
 
-def _with_shoulder(modes: Summit, hint: Hint, extent: Array) -> Summit:
+def _with_shoulder(modes: Maximum, hint: Hint, extent: Array) -> Maximum:
     """A hint that makes no second mode may still make a bump in a tail, and so takes its place."""
     alone = jnp.abs(modes.place[1] - modes.place[0]) <= 3 * modes.width[1]
     apart = jnp.abs(hint.place - modes.place[0]) > 6 * hint.width
@@ -223,10 +223,10 @@ def _with_shoulder(modes: Summit, hint: Hint, extent: Array) -> Summit:
         jnp.where(used, hint.place, modes.place),
         jnp.where(used, hint.width, modes.width),
     )
-    return Summit(place, modes.height, width)
+    return Maximum(place, modes.height, width)
 
 
-def _around_further(modes: Summit) -> Array:
+def _around_further(modes: Maximum) -> Array:
     """Edges in u for the modes after the second, or infinity for one that repeats an earlier."""
     index = np.arange(len(modes.place))
     near = jnp.abs(modes.place - modes.place[:, None]) <= 3 * modes.width[:, None]
@@ -236,11 +236,11 @@ def _around_further(modes: Summit) -> Array:
 
 
 def _first_edges(
-    mesh: Mesh, modes: Summit, extent: Array, ends: Array, plan: Plan, further: Array
+    mesh: Mesh, modes: Maximum, extent: Array, ends: Array, plan: Plan, further: Array
 ) -> Array:
     """Those of the `further` edges that are not needed repeat the last."""
     other = jnp.clip(modes.place[1] + modes.width[1] * _AROUND_A_MODE, extent[0], extent[1])
-    # A rough integrand may have further modes anywhere in the bulk of the chart.
+    # A rough integrand may have further modes anywhere in the bulk of u.
     bulk = np.array([-8.3, -2.9, -0.9, 1.1, 3.1, 8.3] if plan.rough else [])
     further = jnp.where(further < extent[1], further, jnp.maximum(extent[1], bulk.max(initial=0)))
     u = jnp.concatenate([extent, other, bulk, further])
@@ -296,7 +296,7 @@ def _bisect(
 def choose_mesh(
     target: Any,
     ends: Array,
-    modes: Summit,
+    modes: Maximum,
     hint: Hint | None,
     plan: Plan,
     watched: Callable[[Array], Array] | None = None,
@@ -332,7 +332,7 @@ def choose_mesh(
     extent = _extent(weigh, modes, ends, plan.floor)
     further = _around_further(modes)
     if len(probes):
-        probed = jax.vmap(target._to_chart)(stop_gradient(probes))
+        probed = jax.vmap(target._to_standard)(stop_gradient(probes))
         further = jnp.append(further, jnp.where(probed > extent[0], probed, jnp.inf))
     modes = jax.tree.map(lambda values: values[:2], modes)
     if hint is not None:
@@ -347,7 +347,7 @@ def follow(mesh: Mesh, target: Any, ends: Array, hint: Hint | None, plan: Plan) 
 
     Any motion gives the same integral. But a narrow peak that slid across the nodes would magnify
     the rule's error, and a kink or jump would lose a term. Those stay put in θ, so the mesh does
-    too where it has any. Otherwise it stays put in u, which holds as the chart collapses.
+    too where it has any. Otherwise it stays put in u, which holds as the component collapses.
     """
     widths = mesh.edges[1:] - mesh.edges[:-1]
     kinked = plan.rough & ((widths > 1e-13) & (widths < 0.02)).any()
@@ -356,14 +356,14 @@ def follow(mesh: Mesh, target: Any, ends: Array, hint: Hint | None, plan: Plan) 
     still, fixed_ends = stop_gradient((target, ends))
     u, slope = position(mesh, jnp.append(mesh.edges, 0.0))
     theta = _visit(still, u)[0]
-    # θ cannot stand for u where the chart saturates, or is cut off.
-    tied = jnp.abs(jax.vmap(still._to_chart)(theta) - u) < 1e-4 * slope
+    # θ cannot stand for u where the map saturates, or is cut off.
+    tied = jnp.abs(jax.vmap(still._to_standard)(theta) - u) < 1e-4 * slope
     tied &= (theta == 0) | ((jnp.abs(theta) > 1e-60) & (jnp.abs(theta) < 1e60))
     margin = 1e-12 * slope + 1e-15 * jnp.abs(u)
     at_low, at_high = u <= fixed_ends[0] + margin, u >= fixed_ends[1] - margin
     tied &= (kinked | narrow) & ~at_low & ~at_high
     theta = jnp.where(tied, theta, theta[jnp.argmax(tied)])
-    motion = jnp.where(tied, jax.vmap(frozen_unless(tied.any(), target)._to_chart)(theta), 0.0)
+    motion = jnp.where(tied, jax.vmap(frozen_unless(tied.any(), target)._to_standard)(theta), 0.0)
     if hint is not None:
         motion += jnp.where(narrow & ~kinked, hint.drift, 0.0)
     motion = change(jnp.where(at_low, ends[0], jnp.where(at_high, ends[1], motion)))
@@ -381,14 +381,14 @@ def evaluate(target: Any, mesh: Mesh, ends: Array, plan: Plan) -> Nodes:
         defined = (height >= shift - _DEAD) & (height > -jnp.inf)
         u = jnp.where(defined, u, stop_gradient(jnp.where(height == shift, u, -jnp.inf).max()))
     possible = shift > -jnp.inf
-    theta, height = jnp.vectorize(frozen_unless(possible, target)._from_chart)(u)
+    theta, height = jnp.vectorize(frozen_unless(possible, target)._from_standard)(u)
     excess = jnp.where(defined & (height - shift >= -_DEAD), height - shift, -jnp.inf)
     # Beyond 1e17, rounding alone could overflow the exponential.
     return Nodes(theta, exp(jnp.where(jnp.abs(shift) < 1e17, excess, 0.0)) * slope, shift)
 
 
 def chart_ends(target: Any) -> Array:
-    return jnp.stack([jnp.asarray(end, float) for end in target._chart_range])
+    return jnp.stack([jnp.asarray(end, float) for end in target._standard_range])
 
 
 def expectation(

@@ -38,7 +38,7 @@ def _piece_rule() -> tuple[np.ndarray, np.ndarray]:
 _PIECE, _PIECE_WEIGHTS = _piece_rule()
 
 
-class Hasty(Record):
+class FixedRules(Record):
     """A function whose mean may come out NaN, where that spares a costly integration.
 
     `breaks` are the points where it is not smooth, or None to assume one smooth piece.
@@ -81,21 +81,21 @@ def _weighted_mean(weights: Array, values: Array, ends: int) -> tuple[Array, Arr
     return mean, size / total, converged
 
 
-def _over_the_line(component: Any, function: Hasty) -> tuple[Array, Array]:
-    theta, heights = jax.vmap(component._from_chart)(_LINE)
+def _over_the_line(component: Any, function: FixedRules) -> tuple[Array, Array]:
+    theta, heights = jax.vmap(component._from_standard)(_LINE)
     weights, values = exp(heights) * _LINE_WEIGHTS, jax.vmap(function)(theta)
     mean, size, converged = _weighted_mean(weights[None], values[None], 4)
     # A function that is 0 at every node may not be so between or beyond them.
     return mean, converged & (size > 0)
 
 
-def _over_pieces(component: Any, function: Hasty) -> tuple[Array, Array]:
-    chart, breaks = (
-        jnp.asarray(component._chart_range),
-        jax.vmap(component._to_chart)(function.breaks),
+def _over_pieces(component: Any, function: FixedRules) -> tuple[Array, Array]:
+    limits, breaks = (
+        jnp.asarray(component._standard_range),
+        jax.vmap(component._to_standard)(function.breaks),
     )
-    ends = jnp.clip(chart, -_REACH, _REACH)
-    # A chart is monotone, so the sorted breaks are in order or reversed.
+    ends = jnp.clip(limits, -_REACH, _REACH)
+    # The map to u is monotone, so the sorted breaks are in order or reversed.
     cuts = jnp.clip(jnp.where(breaks[0] <= breaks[-1], breaks, breaks[::-1]), *ends)
     edges = jnp.concatenate([ends[:1], cuts, ends[1:]])
     edges /= 4 + jnp.sqrt(16 + edges * edges)
@@ -104,24 +104,24 @@ def _over_pieces(component: Any, function: Hasty) -> tuple[Array, Array]:
     v = jnp.where(lengths > 0, edges[:-1, None], 0.62 * edges[0] + 0.38 * edges[-1])
     v += lengths * _PIECE
     stretch = 1 / (1 - v * v)
-    theta, heights = jax.vmap(jax.vmap(component._from_chart))(8 * v * stretch)
+    theta, heights = jax.vmap(jax.vmap(component._from_standard))(8 * v * stretch)
     weights = exp(heights) * (lengths * _PIECE_WEIGHTS * (1 + v * v) * stretch * stretch)
     mean, size, converged = _weighted_mean(weights, jax.vmap(jax.vmap(function))(theta), 1)
 
-    # Beyond the reach, a chart's density falls at least as fast as exp(−|u| / 10).
-    theta, heights = jax.vmap(component._from_chart)(ends)
-    left = jnp.where(ends == chart, 0.0, 10 * exp(heights))
+    # Beyond the reach, the density of u falls at least as fast as exp(−|u| / 10).
+    theta, heights = jax.vmap(component._from_standard)(ends)
+    left = jnp.where(ends == limits, 0.0, 10 * exp(heights))
     values = jnp.abs(jnp.moveaxis(jax.vmap(function)(theta), 0, -1))
     lost = jnp.where(left > 0, values * left, 0.0).sum(axis=-1)
     beyond = jnp.stack(
-        [(breaks > chart[0]) & (breaks < ends[0]), (breaks > ends[1]) & (breaks < chart[1])]
+        [(breaks > limits[0]) & (breaks < ends[0]), (breaks > ends[1]) & (breaks < limits[1])]
     )
     hidden = (size == 0) & (beyond.any(axis=1) & (left > 0)).any()
     return mean, converged & (lost <= _TOLERANCE * size) & (left.sum() < _TOLERANCE) & ~hidden
 
 
-def hasty_expectation(component: Any, function: Hasty) -> Array:
-    """Without breaks, the component's chart must cover the whole line."""
+def fixed_rule_expectation(component: Any, function: FixedRules) -> Array:
+    """Without breaks, the component's u must cover the whole line."""
     mean, trusted = (_over_the_line if function.breaks is None else _over_pieces)(
         component, function
     )

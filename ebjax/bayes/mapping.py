@@ -19,9 +19,9 @@ from .._numerics.pytree import Array, Tree
 from .._numerics.staging import compiled, fetch, round_up, with_capacity
 from .._passes.units import MANY_ROWS, Rows, fold_units, map_units, take_units
 from .._special.roughness import Integrand, rough_points
-from .._special.trapezoid import Hasty
+from .._special.trapezoid import FixedRules
 from ..data.base import Data, ScaledData
-from ..data.maximum_likelihood import lies_beyond, likelihood_peak
+from ..data.maximum_likelihood import lies_beyond, maximum_likelihood
 from ..dist import Conditional, Discrete, Distribution, Mixture, PointMass
 from ..dist.base import LawSummary
 from ..dist.law import Law, covers_the_line
@@ -145,14 +145,14 @@ def _tiers(law: Law, model: Data, shared: Tree) -> Iterator[tuple[bool, Tree]]:
     if isinstance(law, Discrete):
         guarded = not (is_eager() and isinstance(model, ScaledData))
         if integrating or not guarded:
-            yield guarded, Hasty._unchecked(shared, None) if integrating else shared
+            yield guarded, FixedRules._unchecked(shared, None) if integrating else shared
     elif integrating:
         kinds = [type(group.components) for group in groups_of(law)]
         if all(has_closed_form(model, kind) for kind in kinds):
             if all(map(covers_the_line, kinds)) and not shared.probes.size:
-                yield True, Hasty._unchecked(shared, None)
+                yield True, FixedRules._unchecked(shared, None)
             if (breaks := rough_points(shared)) is not None:
-                yield True, Hasty._unchecked(shared, breaks)
+                yield True, FixedRules._unchecked(shared, breaks)
     yield True, shared
 
 
@@ -240,7 +240,7 @@ def _far(law: Law, model: Data, row: Tree) -> Array:
     if isinstance(law, Discrete):
         return lies_beyond(model, law.atoms, law.weights > 0, 0.0, *row)
     low, high = law._support()
-    nearest = likelihood_peak(model, (low, high), *row)[0]
+    nearest = maximum_likelihood(model, (low, high), *row)[0]
     beyond = lies_beyond(model, nearest[None], xp.ones(1, bool), 0.0, *row)
     return beyond & ((low > -xp.inf) | (high < xp.inf))
 
@@ -377,13 +377,13 @@ def for_each_unit(
         found: Any = None
         index = None
         for guarded, argument in _tiers(law, model, shared):
-            hasty, cost = isinstance(argument, Hasty), width + cost_of(law, model)
+            fixed, cost = isinstance(argument, FixedRules), width + cost_of(law, model)
             if on_host:  # Finished rows leave a search, and a rule's nodes come a few at a time.
                 cost = width + cost_of(law, model, _NODES_AT_ONCE)
             elif search:
                 cost += SEARCH_WIDTH
-            if isinstance(argument, Hasty | Integrand) and not discrete:
-                cost *= argument.nodes if isinstance(argument, Hasty) else _ADAPTIVE_NODES
+            if isinstance(argument, FixedRules | Integrand) and not discrete:
+                cost *= argument.nodes if isinstance(argument, FixedRules) else _ADAPTIVE_NODES
             part = map_units(
                 _Kernel(summary, guarded, is_eager() and not conditional, on_host),
                 (model, common, argument),
@@ -392,10 +392,10 @@ def for_each_unit(
                 plain=discrete,
             )
             found = part if index is None else jax.tree.map(partial(_put, index), found, part)
-            if guarded and not hasty:
+            if guarded and not fixed:
                 break
             left = (part.faults > 0) & (not guarded)
-            if hasty:
+            if fixed:
                 left |= ~(abs(part.values) < np.inf).all(axis=tuple(range(1, part.values.ndim)))
             if not left.any():
                 break

@@ -1,4 +1,4 @@
-"""Bayes' rule by quadrature, for any sampling model and any component with a chart."""
+"""Bayes' rule by quadrature, for any sampling model and any standardised component."""
 
 from collections.abc import Callable
 
@@ -13,7 +13,7 @@ from .._special import quadrature
 from .._special.elementary import exp
 from .._special.quadrature import Hint, Mesh, Nodes, Plan, change, chart_ends, frozen_unless
 from ..data.base import Data
-from ..data.maximum_likelihood import likelihood_peak
+from ..data.maximum_likelihood import maximum_likelihood
 from ..data.normal import NormalData
 from ..data.student import StudentData
 from ..dist.law import Atom, Component
@@ -28,28 +28,28 @@ _TO_PRIMITIVE = np.array(
 
 
 class _Joint(Record):
-    """Prior density times likelihood, less a constant, on the prior's chart."""
+    """Prior density times likelihood, less a constant, in the prior's standardised coordinate."""
 
     model: Data
     prior: Component
     row: tuple[Array, ...]
     hull: Array
 
-    _chart_range = property(lambda self: self.prior._chart_range)
+    _standard_range = property(lambda self: self.prior._standard_range)
 
-    def _from_chart(self, u: Array) -> tuple[Array, Array]:
-        theta, height = self.prior._from_chart(u)
+    def _from_standard(self, u: Array) -> tuple[Array, Array]:
+        theta, height = self.prior._from_standard(u)
         at = theta
         if not _is_location_model(self.model):
-            # An open chart rounds to the ends 0 and 1, where a logarithm or its derivatives fail.
-            open_ended = jnp.isinf(self._chart_range[0]) & (self.hull[0] < self.hull[1])
+            # An open range rounds to the ends 0 and 1, where a logarithm or its derivatives fail.
+            open_ended = jnp.isinf(self._standard_range[0]) & (self.hull[0] < self.hull[1])
             floor = jnp.where(open_ended & (self.hull[0] == 0), 1e-100, -jnp.inf)
             ceiling = jnp.where(open_ended & (self.hull[1] == 1), 1 - 2.0**-53, jnp.inf)
             at = jnp.where(theta < floor, floor, jnp.where(theta > ceiling, ceiling, theta))
         return theta, height + self.model._log_kernel_parts(at, self.hull, *self.row)[0]
 
-    def _to_chart(self, theta: Array) -> Array:
-        return self.prior._to_chart(theta)
+    def _to_standard(self, theta: Array) -> Array:
+        return self.prior._to_standard(theta)
 
     def log_constant(self) -> Array:
         offset = self.model._log_kernel_parts(jnp.zeros(()), self.hull, *self.row)[1]
@@ -93,9 +93,9 @@ class NumericalPosterior(Component):
         inside = (t > low) & (t < high) & (self.log_total > -jnp.inf)
         joint, hint = frozen_unless(inside, (self.joint, self.hint))
         ends = chart_ends(joint)
-        middle = stop_gradient(joint._from_chart(jnp.clip(0.5, ends[0], ends[1] - 0.5))[0])
+        middle = stop_gradient(joint._from_standard(jnp.clip(0.5, ends[0], ends[1] - 0.5))[0])
         at = jnp.where(inside, t, middle)
-        cut, moved = jax.vmap(joint._to_chart)(jnp.stack([stop_gradient(at), at]))
+        cut, moved = jax.vmap(joint._to_standard)(jnp.stack([stop_gradient(at), at]))
         remote = ~(jnp.abs(cut) < 1e100)
         cut, moved = (jnp.where(remote, jnp.sign(cut) * 1e100, u) for u in (cut, moved))
         left = self._share_before(stop_gradient(cut)) < 0.5
@@ -108,9 +108,9 @@ class NumericalPosterior(Component):
         held = inside & (nodes.shift - log_total > -700)
         tail = nodes.sum() * exp(jnp.where(held, nodes.shift - log_total, -jnp.inf))
         # A panel of no width carries the derivatives in t: the density itself, not a rule's.
-        dense = held & (stop_gradient(joint._from_chart(cut)[1]) - log_total > -700)
+        dense = held & (stop_gradient(joint._from_standard(cut)[1]) - log_total > -700)
         sliver, between = frozen_unless(dense, (joint, (cut + moved) / 2))
-        density = exp(jnp.where(dense, sliver._from_chart(between)[1] - log_total, -jnp.inf))
+        density = exp(jnp.where(dense, sliver._from_standard(between)[1] - log_total, -jnp.inf))
         tail += jnp.where(left, 1.0, -1.0) * change(density * change(moved - cut))
         lower = left == _is_increasing(stop_gradient(joint))
         below, above = jnp.where(lower, tail, 1 - tail), jnp.where(lower, 1 - tail, tail)
@@ -145,14 +145,14 @@ class NumericalPosterior(Component):
             x = _solve(primitives[panel, ::-1], mass - before[panel])
             v = edges[panel] + (edges[panel + 1] - edges[panel]) * (1 + x) / 2
             u = jnp.clip(quadrature.position(self.mesh, v)[0], ends[0], ends[1])
-            return self.joint.prior._from_chart(u)[0]
+            return self.joint.prior._from_standard(u)[0]
 
         draws = jax.vmap(draw)(jax.random.uniform(key, (n,)))
         return jnp.where(self.pinned > 0, self.point, draws)
 
 
 def _is_increasing(joint: _Joint) -> Array:
-    first, second = jax.vmap(joint._to_chart)(joint.hull)
+    first, second = jax.vmap(joint._to_standard)(joint.hull)
     return first <= second
 
 
@@ -177,12 +177,12 @@ def _is_location_model(model: Data) -> bool:
 def _likelihood_hint(joint: _Joint) -> Hint:
     still = stop_gradient(joint)
     low, high = still.hull
-    peak, width = likelihood_peak(still.model, still.hull, *still.row)
+    peak, width = maximum_likelihood(still.model, still.hull, *still.row)
     around = jnp.clip(peak + width * jnp.array([-1.0, 0.0, 1.0]), low, high)
-    below, place, above = jax.vmap(still._to_chart)(around)
+    below, place, above = jax.vmap(still._to_standard)(around)
     spans = jnp.abs(jnp.stack([place - below, above - place]))
     span = jnp.where((spans > 0) & (low < high), spans, jnp.inf).min()
-    # A peak at an open end of the chart is approached from one width inside.
+    # A peak at an open end of the range is approached from one width inside.
     inner = jnp.where(peak == low, above, below)
     place, span = jnp.where(jnp.isfinite(place), jnp.stack([place, span]), jnp.stack([inner, 1.0]))
     # A smooth likelihood far wider than the prior makes no mode of its own.
@@ -213,7 +213,9 @@ def _exact_observation(joint: _Joint, observed: Array) -> Array:
     low, high = prior._support()
     inside = observed & (x >= low) & (x <= high)
     prior, at = frozen_unless(inside, (prior, x))
-    (_, height), (slope, _) = jax.jvp(prior._from_chart, (prior._to_chart(at),), (jnp.ones(()),))
+    (_, height), (slope, _) = jax.jvp(
+        prior._from_standard, (prior._to_standard(at),), (jnp.ones(()),)
+    )
     density = height - 0.5 * jnp.log(slope * slope)
     nearest = jnp.where(x < low, low, jnp.where(x > high, high, x))
     return jnp.where(
@@ -240,7 +242,7 @@ def integrate_pair(
     near = jnp.clip(
         modes.place[heavier] + modes.width[heavier] * jnp.array([-1.0, 0, 1]), ends[0], ends[1]
     )
-    below, origin, above = stop_gradient(jax.vmap(component._from_chart)(near)[0])
+    below, origin, above = stop_gradient(jax.vmap(component._from_standard)(near)[0])
     unit = jnp.where(above == below, 1.0, jnp.abs(above - below))
     mesh, masses = quadrature.choose_mesh(
         joint, ends, modes, hint, joint.plan, lambda theta: ((theta - origin) / unit) ** 2

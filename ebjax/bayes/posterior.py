@@ -22,7 +22,7 @@ from ..data.batches import is_source, numbered
 from ..dist import Conditional, Discrete, Distribution, Mixture, Predictive, Trended
 from ..dist.base import Draws, cdf, checked_argument, checked_key, moments, quantile, sf
 from ..dist.law import Law
-from ..dist.mixture_law import Blend, groups_of
+from ..dist.mixture_law import MixtureLaw, groups_of
 from ..dist.multivariate import CUBATURE_POINTS
 from ..dist.vector import ByCoordinate
 from .checked import check_pair, far_units, summarise
@@ -246,7 +246,7 @@ def _lfdr(law: Law, null: Array, _: None) -> Array:
 @portable
 def _has_spike(law: Law, null: Array, _: None) -> Array:
     """Whether a component is a point at `null`, whatever its weight."""
-    return total(Blend._unchecked(groups_of(law))._joined(lambda part: part._mass_at(null))[1])
+    return total(MixtureLaw._unchecked(groups_of(law))._joined(lambda part: part._mass_at(null))[1])
 
 
 def _covariance(law: Any, _: None, __: None) -> Array:

@@ -12,7 +12,7 @@ from ..data.base import FAR_LOG_KERNEL, Data, ScaledData
 from ..data.variance import VarianceData
 from ..dist import Discrete
 from ..dist.law import Atom, Component, Law
-from ..dist.mixture_law import Blend, Group, groups_of
+from ..dist.mixture_law import Group, MixtureLaw, groups_of
 from . import conjugate_pairs, normal_pairs, student_pairs
 from .numerical import integrate_pair
 
@@ -131,7 +131,7 @@ def update(
     # At s2 = 0 all components' densities are 0 or infinite, and their ratios have a limit.
     zero = row[0] == 0 if model._is(VarianceData) else False
     near = row if zero is False else (where(zero, _NEAR_ZERO, row[0]), *row[1:])
-    if isinstance(prior, Blend):
+    if isinstance(prior, MixtureLaw):
         groups = prior.groups
         marginal, given = _update_groups(groups, model, near)
     else:
@@ -164,7 +164,7 @@ def update(
         marginal = marginal + where(zero & (row[1] != 2), model._log_peak(*row), 0.0)
     inexact = xp.logical_not(model._exact(*row))
     return Unit(
-        parts[0].components if alone else Blend._unchecked(parts),
+        parts[0].components if alone else MixtureLaw._unchecked(parts),
         where(informative, marginal, 0.0),
         informative & far & inexact,
         informative & impossible & inexact,

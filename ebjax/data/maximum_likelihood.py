@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._numerics.pytree import Array
-from .._special.mode import climb
+from .._special.mode import local_mode
 from .base import FAR_LOG_KERNEL, Data, ScaledData
 
 _DISTANCES = 10.0 ** np.arange(-10, 10.1, 0.5)
@@ -19,7 +19,7 @@ _WIDEST = 1e12
 _FURTHEST = 1e12
 
 
-def likelihood_peak(model: Data, support: Any, *row: Array) -> tuple[Array, Array]:
+def maximum_likelihood(model: Data, support: Any, *row: Array) -> tuple[Array, Array]:
     """The θ in `support` = (low, high) with the largest likelihood, and the likelihood's width.
 
     The width is about a standard error. Neither has a derivative. A model without a natural scale
@@ -46,7 +46,7 @@ def lies_beyond(model: Data, points: Array, held: Array, reach: Array, *row: Arr
     start, size = points[heights.argmax()], jnp.ptp(points) + reach
     size = jnp.where(size > 0, size, jnp.where(start == 0, 1.0, jnp.abs(start)))
     room = _FURTHEST * size
-    top = climb(height, start, size / len(points), start - room, start + room)
+    top = local_mode(height, start, size / len(points), start - room, start + room)
     distance = jnp.abs(top.place - start)
     peaked = (distance < room / 2) & (distance < _FURTHEST * top.width)
     return peaked & (distance > reach) & (heights.max() - top.height < FAR_LOG_KERNEL)
@@ -66,9 +66,9 @@ def _search(model: Data, low: Array, high: Array, row: tuple[Array, ...]) -> tup
     trials = jnp.concatenate([*entries, spread, bottom + _DISTANCES, top - _DISTANCES])
     trials = jnp.clip(trials, low, high)
     start = trials[jnp.argmax(jax.vmap(height)(trials))]
-    summit = climb(height, start, jnp.maximum(jnp.abs(start), _DISTANCES[0]) / 2, low, high)
-    width = _half_drop(height, summit.place, summit.height, low, high)
-    peak, value = _polish(height, summit.place, summit.height, width, low, high)
+    maximum = local_mode(height, start, jnp.maximum(jnp.abs(start), _DISTANCES[0]) / 2, low, high)
+    width = _half_drop(height, maximum.place, maximum.height, low, high)
+    peak, value = _polish(height, maximum.place, maximum.height, width, low, high)
     return peak, _half_drop(height, peak, value, low, high)
 
 

@@ -14,11 +14,11 @@ from ..bayes.mapping import FromUnit
 from ..bayes.posterior import interval
 from ..bayes.update import Unit
 from ..data.base import Data, ScaledData
-from ..data.maximum_likelihood import likelihood_peak
+from ..data.maximum_likelihood import maximum_likelihood
 from ..dist import Distribution
 from ..dist.base import moments
 from ..dist.law import Law
-from ..dist.mixture_law import Blend
+from ..dist.mixture_law import MixtureLaw
 from ..dist.predictive import components_of
 
 # Errors stated 10% too low look like effects with an sd of 0.48 standard errors.
@@ -74,7 +74,7 @@ def _cluster(law: Law, t: Array, reach: Array) -> tuple[Array, Array]:
         square = xp.minimum(_distance(component, t) / unit, 4.0) ** 2
         return share, share * xp.clip(offset, -4.0, 4.0), share * square
 
-    mass, *sums = Blend._unchecked(components_of(law))._average(near)
+    mass, *sums = MixtureLaw._unchecked(components_of(law))._average(near)
     offset, square = (total / xp.maximum(mass, 0.5) for total in sums)
     width = xp.minimum(4 * root(xp.maximum(square - offset**2, 0.0)) - 2, 6 - 4 * root(square))
     return mass, xp.clip(4 * mass - 2, 0.0, 1.0) * xp.clip(width, 0.0, 1.0)
@@ -100,7 +100,7 @@ def _chances(unit: Unit, laws: list[Law], thresholds: list[Array], reaches: list
     for new, index in zip(components_of(unit.posterior), unit.origins, strict=True):
         together: Any = new.components, *(components_of(law)[index].components for law in laws)
         groups.append(new._replace(components=together))
-    return Blend._unchecked(tuple(groups))._average(lambda together: one(*together))
+    return MixtureLaw._unchecked(tuple(groups))._average(lambda together: one(*together))
 
 
 def _with_margin(
@@ -118,7 +118,7 @@ def _with_margin(
     if isinstance(model, ScaledData):
         (peak, error), typical = model._locate(*row), asked.noise
     else:
-        peak, error = likelihood_peak(model, model._domain, *row)
+        peak, error = maximum_likelihood(model, model._domain, *row)
         typical = error
     laws = [p._law_for(model, row, informative) for p in (prior, prior._without_se_trend())]
     reaches = [where(informative, _reach(model, t, asked.margin * error), 0.0) for t in at]

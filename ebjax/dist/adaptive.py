@@ -14,7 +14,7 @@ from .._special.elementary import log
 from .base import Distribution, finite
 from .conjugate import Conjugate
 from .law import Law
-from .mixture_law import Blend, Group
+from .mixture_law import Group, MixtureLaw
 
 
 class Trend(Record):
@@ -100,7 +100,7 @@ class Trended(Distribution):
         features = joined([where(xp.isnan(se), xp.nan, known), *covariates])
         parts, weights = self.base.components, self.base.weights
         components = self.conjugate.at(*self.trend.moved(features, parts.loc, parts.scale))
-        return Blend._unchecked((Group(weights / weights.sum(axis=0), components),))
+        return MixtureLaw._unchecked((Group(weights / weights.sum(axis=0), components),))
 
     def _shown(self) -> dict[str, Any]:
         return {"components": self.conjugate.name, "loc": self.trend.loc, "scale": self.trend.scale}

@@ -80,11 +80,11 @@ class BetaByMean(Component):
         theta = self.mean * up * (total / (self.mean * up + self.complement * down))
         return where(theta > 1, 1.0, theta)
 
-    def _from_chart(self, u: Array) -> tuple[Array, Array]:
+    def _from_standard(self, u: Array) -> tuple[Array, Array]:
         scale = self._logit_scale()
         return self._at_log_odds(scale[0] * u), log_beta_kernel(u, *scale) + log_beta_peak(*scale)
 
-    def _to_chart(self, theta: Array) -> Array:
+    def _to_standard(self, theta: Array) -> Array:
         width, mean, complement = self._logit_scale()
         smooth = (width > 0) & (theta > 0) & (theta < 1)
         w = relative_log_odds(mean, complement, where(smooth, theta, 0.5))

@@ -13,7 +13,7 @@ from .._numerics.broadcasting import dot, take, total, vector
 from .._numerics.pytree import Array, Record
 from .._numerics.staging import repeat
 from .._numerics.triangular import symmetrised
-from .._special.trapezoid import Hasty
+from .._special.trapezoid import FixedRules
 from .base import Distribution, finite, weight_checks
 from .law import Atom, Law
 from .mixture_law import Group
@@ -63,7 +63,7 @@ class Discrete(Distribution, Law):
 
     def _expect(self, function: Callable[[Array], Array]) -> Array:
         atoms, held = self.atoms, self.weights > 0
-        if not isinstance(function, Hasty):  # It may be undefined where there is no mass.
+        if not isinstance(function, FixedRules):  # It may be undefined where there is no mass.
             atoms = where(held, atoms, constant(atoms[xp.argmax(held)]))
         return xp.tensordot(self.weights, jax.vmap(function)(atoms), 1) / self._total()
 

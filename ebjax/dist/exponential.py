@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 
+import numpy as np
+
 from .._numerics.backend import where, xp
 from .._numerics.pytree import Array
 from .._special.elementary import exp, log, log1p
 from .._special.gaussian import magnitude
 from .law import Component, Law
-from .mixture_law import blend
+from .mixture_law import mixed
 from .normal import LocatedAndScaled
 from .uniform import clamp, step_outside
 
@@ -15,7 +17,7 @@ from .uniform import clamp, step_outside
 class HalfLine(Component):
     """θ = loc + scale · Exp(1). A negative scale points left."""
 
-    _chart_range = (0.0, xp.inf)
+    _standard_range = (0.0, np.inf)
     loc: Array
     scale: Array
 
@@ -57,10 +59,10 @@ class HalfLine(Component):
         end = where(left, *self._support())
         return where(bounded, self.loc - self.scale * (from_left + from_right), end)
 
-    def _from_chart(self, u: Array) -> tuple[Array, Array]:
+    def _from_standard(self, u: Array) -> tuple[Array, Array]:
         return self.loc + self.scale * u, -u
 
-    def _to_chart(self, theta: Array) -> Array:
+    def _to_standard(self, theta: Array) -> Array:
         return clamp((theta - self.loc) / where(self.scale == 0, 1.0, self.scale), 0.0, xp.inf)
 
 
@@ -82,4 +84,4 @@ class Laplace(LocatedAndScaled):
 
     def _law(self) -> Law:
         halves = [HalfLine._unchecked(self.loc, scale) for scale in (self.scale, -self.scale)]
-        return blend([0.5, 0.5], halves)
+        return mixed([0.5, 0.5], halves)

@@ -85,11 +85,11 @@ class GammaByMean(Component):
     def _support(self) -> tuple[Array, Array]:
         return positive_support(self.mean, self.spread)
 
-    def _from_chart(self, u: Array) -> tuple[Array, Array]:
+    def _from_standard(self, u: Array) -> tuple[Array, Array]:
         ratio, log_density = unit_gamma(u, self.spread)
         return self.mean * ratio, log_density
 
-    def _to_chart(self, theta: Array) -> Array:
+    def _to_standard(self, theta: Array) -> Array:
         return log_coordinate(theta, self.mean, self.spread)
 
     def _sample(self, key: Array, n: int) -> Array:

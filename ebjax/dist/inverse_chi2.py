@@ -71,10 +71,10 @@ class InverseChi2BySpread(Component):
     def _support(self) -> tuple[Array, Array]:
         return positive_support(self.scale, self.spread)
 
-    def _from_chart(self, u: Array) -> tuple[Array, Array]:
+    def _from_standard(self, u: Array) -> tuple[Array, Array]:
         return self.scale * exp(capped(magnitude(self.spread) * u)), unit_gamma(-u, self.spread)[1]
 
-    def _to_chart(self, theta: Array) -> Array:
+    def _to_standard(self, theta: Array) -> Array:
         return log_coordinate(theta, self.scale, self.spread)
 
     def _sample(self, key: Array, n: int) -> Array:

@@ -7,12 +7,13 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
+import numpy as np
 
 from .._numerics.backend import where, xp
 from .._numerics.broadcasting import joined
 from .._numerics.pytree import Array, Record
 from .._special.quadrature import expectation
-from .._special.trapezoid import Hasty, hasty_expectation
+from .._special.trapezoid import FixedRules, fixed_rule_expectation
 from .quantile import invert_cdf
 
 
@@ -58,31 +59,31 @@ class Law(Record):
 class Component(Law):
     """A law with scalar fields that has a density, or has collapsed to a point.
 
-    Quadrature sees it through a chart: a monotone map to θ from a coordinate u, whose mass lies
-    within a few units of 0 where the shape allows, and whose density is smooth and bounded. As the
+    Quadrature works in a standardised coordinate u, of which θ is a monotone map. Its mass lies
+    within a few units of 0 where the shape allows, and its density is smooth and bounded. As the
     component collapses, the map becomes constant and the density of u keeps a proper limit.
     """
 
-    _chart_range: ClassVar[tuple[float, float]] = (-xp.inf, xp.inf)
+    _standard_range: ClassVar[tuple[float, float]] = (-np.inf, np.inf)
 
     _is_normal: ClassVar[bool] = False  # A point is one, with sd 0.
 
-    def _from_chart(self, u: Array) -> tuple[Array, Array]:
+    def _from_standard(self, u: Array) -> tuple[Array, Array]:
         """θ, and the log density of u."""
         raise NotImplementedError
 
-    def _to_chart(self, theta: Array) -> Array:
-        """The inverse map, clipped to `_chart_range`; any value in it for a collapsed component."""
+    def _to_standard(self, theta: Array) -> Array:
+        """The inverse map, clipped to `_standard_range`; any value there if collapsed."""
         raise NotImplementedError
 
     def _expect(self, function: Callable[[Array], Array]) -> Array:
-        if isinstance(function, Hasty):
-            return hasty_expectation(self, function)
+        if isinstance(function, FixedRules):
+            return fixed_rule_expectation(self, function)
         return expectation(self, function)
 
 
 def covers_the_line(kind: Any) -> bool:
-    return kind is Atom or kind._chart_range is Component._chart_range
+    return kind is Atom or kind._standard_range is Component._standard_range
 
 
 class Atom(Component):

@@ -10,7 +10,7 @@ from .._numerics.pytree import Array, Record
 from .base import Distribution, check_broadcast, weight_checks
 from .conditional import Conditional
 from .law import Law
-from .mixture_law import Blend, Group, blend, groups_of
+from .mixture_law import Group, MixtureLaw, groups_of, mixed
 from .shifted import Shifted
 
 
@@ -66,6 +66,8 @@ class Mixture(Distribution):
     def _law(self) -> Law:
         weights = self.weights / self.weights.sum(axis=0)
         if isinstance(self.components, tuple):
-            return blend(weights, [component._law() for component in self.components])
+            return mixed(weights, [component._law() for component in self.components])
         groups = groups_of(self.components._law())
-        return Blend._unchecked(tuple(Group(weights * g.weights, g.components) for g in groups))
+        return MixtureLaw._unchecked(
+            tuple(Group(weights * g.weights, g.components) for g in groups)
+        )

@@ -64,7 +64,7 @@ class Single(Group):
     max = sum
 
 
-class Blend(Law):
+class MixtureLaw(Law):
     """Groups of components, whose weights together sum to 1."""
 
     groups: tuple[Group, ...]
@@ -134,9 +134,9 @@ def groups_of(law: Any) -> tuple[Group, ...]:
     return law.groups if hasattr(law, "groups") else (Single(np.ones(()), law),)
 
 
-def blend(weights: Any, laws: Any) -> Blend:
+def mixed(weights: Any, laws: Any) -> MixtureLaw:
     """The mixture of `laws`, which may be mixtures themselves."""
-    return Blend._unchecked(
+    return MixtureLaw._unchecked(
         tuple(
             group._replace(weights=weight * group.weights)
             for weight, law in zip(weights, laws, strict=True)

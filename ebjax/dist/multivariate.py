@@ -15,7 +15,7 @@ from .._numerics.pytree import Array, Record
 from .._numerics.triangular import diagonal, is_asymmetric, module_of, pivots, symmetrised
 from .._special.elementary import root
 from .base import finite, weight_checks
-from .mixture_law import Blend, Group
+from .mixture_law import Group, MixtureLaw
 from .normal import Normal
 from .vector import VectorDistribution
 
@@ -103,9 +103,11 @@ class NormalMixture(VectorDistribution):
         yield finite("locs", self.locs)
         yield from covariance_checks(self.covs)
 
-    def _coordinates(self, *, ordered: bool) -> Blend:
+    def _coordinates(self, *, ordered: bool) -> MixtureLaw:
         parts = Normal._unchecked(self.locs.T, _deviations(self.covs).T)
-        return Blend._unchecked((Group(jnp.broadcast_to(self.weights, parts.loc.shape), parts),))
+        return MixtureLaw._unchecked(
+            (Group(jnp.broadcast_to(self.weights, parts.loc.shape), parts),)
+        )
 
     def _covariance(self) -> Array:
         offsets = self.locs - self.weights @ self.locs

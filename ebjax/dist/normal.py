@@ -52,8 +52,8 @@ class Normal(LocatedAndScaled, Component):
         end = where(q > 0, *self._support()[::-1])
         return where(inside, self.loc + magnitude(self.scale) * z, end)
 
-    def _from_chart(self, u: Array) -> tuple[Array, Array]:
+    def _from_standard(self, u: Array) -> tuple[Array, Array]:
         return self.loc + self.scale * u, -0.5 * (u * u + LOG_2PI)
 
-    def _to_chart(self, theta: Array) -> Array:
+    def _to_standard(self, theta: Array) -> Array:
         return (theta - self.loc) / where(self.scale == 0, 1.0, self.scale)

@@ -18,7 +18,7 @@ from .conjugate import Conjugate
 from .discrete import Discrete
 from .inverse_chi2 import InverseChi2BySpread
 from .law import Atom, Law
-from .mixture_law import Blend, Group, Single, blend, groups_of
+from .mixture_law import Group, MixtureLaw, Single, groups_of, mixed
 
 # The tail's weight in units, and its components' widths in units of the data's spread.
 TAIL_UNITS = 0.25
@@ -129,12 +129,12 @@ class Predictive(Distribution):
         if self.prior is not None:
             conjugate = self.conjugate or (model is not None and model._conjugate()) or Conjugate()
             laws[0] = self._widened(laws[0], conjugate)
-        return laws[0] if len(laws) == 1 else blend([1 - self.share, self.share], laws)
+        return laws[0] if len(laws) == 1 else mixed([1 - self.share, self.share], laws)
 
     def _widened(self, law: Any, conjugate: Conjugate) -> Law:
         known, groups = self.evidence, components_of(law)
         finite_groups = tuple(g._replace(components=_with_moments(g.components)) for g in groups)
-        mean, variance = Blend._unchecked(finite_groups)._moments()
+        mean, variance = MixtureLaw._unchecked(finite_groups)._moments()
         # Without a noise, the prior's own spread stands in.
         guess = xp.hypot(root(variance), 0.1 * mean + 1e-100) / conjugate.slope(mean)
         noise = where(known.noise > 0, known.noise, guess / conjugate.stretch(mean))
@@ -174,8 +174,8 @@ class Predictive(Distribution):
         sds = vector(TAIL_SDS) * xp.hypot(sd, error) * doubt
         new.append([tail * vector(TAIL_SHARES), tail_centres(conjugate, centre, sds), sds])
         weights, centres, sds = (joined(a, [*sizes, len(sds)]) for a in zip(*new, strict=True))
-        whole = Blend._unchecked((*kept, Group(weights, conjugate.at(centres, sds))))
-        return blend([1 / (1 + tail)], [whole])
+        whole = MixtureLaw._unchecked((*kept, Group(weights, conjugate.at(centres, sds))))
+        return mixed([1 / (1 + tail)], [whole])
 
     def _uncertain_share(self, sd: Array, error: Array, units: Array) -> Array:
         """So much of a component is as uncertain as a fit to a few units without noise.

@@ -13,7 +13,7 @@ from .exponential import HalfLine
 from .gamma import GammaByMean, positive
 from .inverse_chi2 import InverseChi2BySpread
 from .law import Atom, Component, Law
-from .mixture_law import Blend
+from .mixture_law import MixtureLaw
 from .normal import Normal
 from .uniform import Uniform
 
@@ -66,9 +66,9 @@ _FIELDS: dict[type, tuple[tuple[str, ...], tuple[str, ...]]] = {
 
 
 def _moved(law: Any, loc: Array | None, scale: Array) -> Any:
-    if isinstance(law, Blend):
+    if isinstance(law, MixtureLaw):
         groups = (g._replace(components=_moved(g.components, loc, scale)) for g in law.groups)
-        return Blend._unchecked(tuple(groups))
+        return MixtureLaw._unchecked(tuple(groups))
     places, lengths = _FIELDS.get(type(law), ((), ()))
     origin = xp.zeros(()) if loc is None else loc
     if not (places or (lengths and loc is None)):
@@ -82,7 +82,7 @@ class _Moved(Component):
     loc: Array
     scale: Array
 
-    _chart_range = property(lambda self: self.inner._chart_range)
+    _standard_range = property(lambda self: self.inner._standard_range)
 
     def _out(self, u: Array) -> Array:
         """An infinite end stays infinite, with derivative 0."""
@@ -104,12 +104,12 @@ class _Moved(Component):
         low, high = self.inner._support()
         return self._out(low), self._out(high)
 
-    def _from_chart(self, u: Array) -> tuple[Array, Array]:
-        theta, log_density = self.inner._from_chart(u)
+    def _from_standard(self, u: Array) -> tuple[Array, Array]:
+        theta, log_density = self.inner._from_standard(u)
         return self._out(theta), log_density
 
-    def _to_chart(self, theta: Array) -> Array:
-        return self.inner._to_chart(self._back(theta))
+    def _to_standard(self, theta: Array) -> Array:
+        return self.inner._to_standard(self._back(theta))
 
     def _sample(self, key: Array, n: int) -> Array:
         return self._out(self.inner._sample(key, n))

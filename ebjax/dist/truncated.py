@@ -69,29 +69,29 @@ class TruncatedNormal(Component):
     def _support(self) -> tuple[Array, Array]:
         return self.low, self.high
 
-    def _chart_step(self) -> tuple[Array, Array]:
+    def _standard_step(self) -> tuple[Array, Array]:
         """The change in θ for each unit of u, and the number of units in the window."""
         width = self.high - self.low
         length = 1 + self._in_se(width) * (1 + self._window().gap)
         return width / length, length
 
     @property
-    def _chart_range(self) -> tuple[Array, Array]:  # type: ignore[override]
-        mode, length, point = self._mode(), self._chart_step()[1], self.low == self.high
+    def _standard_range(self) -> tuple[Array, Array]:  # type: ignore[override]
+        mode, length, point = self._mode(), self._standard_step()[1], self.low == self.high
         width = where(point, 1.0, self.high - self.low)
         before = where(point, where(self.x > self.high, 1.0, 0.0), (mode - self.low) / width)
         after = where(point, 1 - before, (self.high - mode) / width)
         return -before * length, after * length
 
-    def _from_chart(self, u: Array) -> tuple[Array, Array]:
-        (step, length), mode = self._chart_step(), self._mode()
+    def _from_standard(self, u: Array) -> tuple[Array, Array]:
+        (step, length), mode = self._standard_step(), self._mode()
         moved = self._in_se(step * u)
         fall = moved * (self._in_se(mode - self.x) + 0.5 * moved)
         return mode + step * u, -fall - log(length * self._window().average())
 
-    def _to_chart(self, theta: Array) -> Array:
-        step = self._chart_step()[0]
-        return clamp((theta - self._mode()) / where(step == 0, 1.0, step), *self._chart_range)
+    def _to_standard(self, theta: Array) -> Array:
+        step = self._standard_step()[0]
+        return clamp((theta - self._mode()) / where(step == 0, 1.0, step), *self._standard_range)
 
 
 class _Shape(NamedTuple):
@@ -210,23 +210,23 @@ class TruncatedHalfLine(Component):
     def _support(self) -> tuple[Array, Array]:
         return self._prior()._support()
 
-    def _chart_step(self, shape: _Shape) -> Array:
+    def _standard_step(self, shape: _Shape) -> Array:
         """The change in θ for each unit of u."""
         return where(shape.interior, self._signed_se(), self.scale * shape.mean)
 
     @property
-    def _chart_range(self) -> tuple[Array, Array]:  # type: ignore[override]
+    def _standard_range(self) -> tuple[Array, Array]:  # type: ignore[override]
         shape = _shape(*self._standardised())
         return where(shape.interior, -shape.depth, 0.0), xp.inf
 
-    def _from_chart(self, u: Array) -> tuple[Array, Array]:
+    def _from_standard(self, u: Array) -> tuple[Array, Array]:
         shape = _shape(*self._standardised())
         e = shape.mean * u
         fall = where(shape.interior, 0.5 * u * u, e * shape.rate + 0.5 * (shape.spread * e) ** 2)
         mass = where(shape.interior, shape.kept, shape.mass / shape.mean)
-        return self._mode(shape) + self._chart_step(shape) * u, -fall - log(mass)
+        return self._mode(shape) + self._standard_step(shape) * u, -fall - log(mass)
 
-    def _to_chart(self, theta: Array) -> Array:
+    def _to_standard(self, theta: Array) -> Array:
         shape = _shape(*self._standardised())
-        step = where(self.scale == 0, 1.0, self._chart_step(shape))
-        return clamp((theta - self._mode(shape)) / step, *self._chart_range)
+        step = where(self.scale == 0, 1.0, self._standard_step(shape))
+        return clamp((theta - self._mode(shape)) / step, *self._standard_range)

@@ -16,7 +16,7 @@ class Uniform(Distribution, Component):
     Equal ends put all mass at that point.
     """
 
-    _chart_range = (0.0, 1.0)
+    _standard_range = (0.0, 1.0)
     # As a component, it takes its ends in either order.
     low: Array
     high: Array
@@ -47,10 +47,10 @@ class Uniform(Distribution, Component):
         low, high = self._support()
         return where(q > 0.5, high - (1 - q) * (high - low), low + q * (high - low))
 
-    def _from_chart(self, u: Array) -> tuple[Array, Array]:
+    def _from_standard(self, u: Array) -> tuple[Array, Array]:
         return self.low + (self.high - self.low) * u, xp.zeros_like(u)
 
-    def _to_chart(self, theta: Array) -> Array:
+    def _to_standard(self, theta: Array) -> Array:
         width = where(self.low == self.high, 1.0, self.high - self.low)
         return clamp((theta - self.low) / width, 0.0, 1.0)
 

@@ -26,7 +26,7 @@ from .._numerics.triangular import module_of
 from .._passes.units import Rows, map_lazily, reduce_units
 from .._reduction.cells import PHASE, Lattice, group
 from .._reduction.compression import SLOTS
-from .._reduction.summary import Survey, locate
+from .._reduction.summary import DataSummary, locate
 from ..data.base import Data, ScaledData
 from ..data.multivariate import NEEDS_VECTORS, MultivariateNormalData
 
@@ -77,7 +77,7 @@ class OnGrid(Record):
         """The grid again, as a differentiable function of the family and the data."""
         return _regrown(model, rows, origin) if self.atoms is None else self.atoms
 
-    def _grid(self, model: Data, rows: Rows, seen: Survey) -> tuple[Array, Array, Tree]:
+    def _grid(self, model: Data, rows: Rows, summary: DataSummary) -> tuple[Array, Array, Tree]:
         """The grid, whether it is too coarse, and its origin for `_regrown`."""
         if isinstance(model, MultivariateNormalData):
             raise ValueError(f"family: {NEEDS_VECTORS}")
@@ -89,7 +89,7 @@ class OnGrid(Record):
         if not isinstance(model, ScaledData):
             name = type(self).__name__
             raise ValueError(f"grid: CustomData needs the values of θ, as in {name}(grid=array)")
-        return default_grid(model, rows, seen, self.size)
+        return default_grid(model, rows, summary, self.size)
 
 
 def _through_zero(atoms: Array, spacing: float) -> Array:
@@ -123,7 +123,7 @@ def _extremes(model: ScaledData, block: Rows) -> tuple[Array, Array]:
 
 
 def _regrown(model: Any, rows: Rows, origin: tuple[Array, Array]) -> Array:
-    """From the survey's `low` and `high`, found again with a derivative."""
+    """From the summary's `low` and `high`, found again with a derivative."""
     (shares, fixed), ends = origin, map_lazily(_extremes, model, rows)
     low, high = reduce_units(_range, lambda a, b: (min(a[0], b[0]), max(a[1], b[1])), ends)
     between = xp.where(shares == 1, high, low + xp.nan_to_num(shares) * (high - low))
@@ -142,13 +142,13 @@ class _Demand(NamedTuple):
     overflowed: Array
 
 
-def _demand(model: ScaledData, rows: Rows, survey: Survey, slots: int) -> _Demand:
+def _demand(model: ScaledData, rows: Rows, summary: DataSummary, slots: int) -> _Demand:
     progress.begin("placing the grid", rows.size)
-    lattice = Lattice(*map(xp.asarray, (*survey.frame, 1.0, 1.0)))
+    lattice = Lattice(*map(xp.asarray, (*summary.frame, 1.0, 1.0)))
     boxes = group(locate, model, rows, lattice, slots, 8 * slots)
     length = lattice.spacing(boxes.level)
     left, right = (
-        xp.clip(lattice.origin + (boxes.index + side - PHASE) * length, survey.low, survey.high)
+        xp.clip(lattice.origin + (boxes.index + side - PHASE) * length, summary.low, summary.high)
         for side in (-1, 2)
     )
     edges = xp.sort(xp.concatenate([left, right]))
@@ -193,23 +193,23 @@ def _size_from_data(demand: _Demand) -> int:
     return DEFAULT_SIZE if wanted <= DEFAULT_SIZE else min(round_up(wanted), MAX_SIZE)
 
 
-def default_grid(model: ScaledData, rows: Rows, survey: Survey, size: int | None) -> Tree:
+def default_grid(model: ScaledData, rows: Rows, summary: DataSummary, size: int | None) -> Tree:
     """An increasing grid, and whether it is too coarse. With no `size`, the data choose it."""
     if is_eager():
-        demand = _demand(model, rows, survey, SLOTS)
+        demand = _demand(model, rows, summary, SLOTS)
         size = size or _size_from_data(demand)
     else:
         size = size or DEFAULT_SIZE
-        demand = _demand(model, rows, survey, 2 ** min(2 * rows.size, 8 * size).bit_length())
+        demand = _demand(model, rows, summary, 2 ** min(2 * rows.size, 8 * size).bit_length())
 
     minimum, extra = demand.minimum.sum(), demand.extra.sum()
     spare = xp.maximum(size - 1 - minimum, 0.0) / xp.where(extra > 0, extra, 1.0)
     reached = xp.concatenate([xp.zeros(1), xp.cumsum(demand.minimum + spare * demand.extra)])
     inner = xp.interp(xp.arange(1, size - 1) / (size - 1) * reached[-1], reached, demand.edges)
-    positions = xp.concatenate([xp.stack([survey.low]), inner, xp.stack([survey.high])])[:size]
-    span = survey.high - survey.low
-    shares = (positions - survey.low) / xp.where(span > 0, span, 1.0)
+    positions = xp.concatenate([xp.stack([summary.low]), inner, xp.stack([summary.high])])[:size]
+    span = summary.high - summary.low
+    shares = (positions - summary.low) / xp.where(span > 0, span, 1.0)
     # Beside an extreme outlier the lattice does not follow the ends, and inner points stay put.
-    follows = survey.anchored | (positions == survey.low) | (positions == survey.high)
+    follows = summary.anchored | (positions == summary.low) | (positions == summary.high)
     coarse = demand.overflowed | (size < _COARSEST * minimum)
     return model._from_scale(positions), coarse, (xp.where(follows, shares, xp.nan), positions)

@@ -10,23 +10,23 @@ from .._numerics.pytree import Array, Record, Tree
 from .._numerics.staging import shapes_of
 from .._numerics.status import Status
 from .._passes.units import Rows
-from .._reduction.estimates import Pilot, pilot
-from .._reduction.subsample import stand_ins, subsample, usable_weights
-from .._reduction.summary import Survey
+from .._reduction.estimates import UnitEstimates, unit_estimates
+from .._reduction.subsample import compressed_rows, subsample, usable_weights
+from .._reduction.summary import DataSummary
 from ..bayes.update import QUADRATURE_WIDTH, has_closed_form
 from ..data.base import Data
 from ..data.normal import NormalData
 from ..dist import Conditional, Distribution
 from ..dist.law import Law
 from ..solvers.base import Solver
-from ..solvers.smooth.newton import FLAT_CURVATURE, Summit, flat_coordinates
+from ..solvers.smooth.newton import FLAT_CURVATURE, Maximum, flat_coordinates
 from ..solvers.smooth.objective import DENSE_COORDINATES, Objective, Terms
 from ..solvers.smooth.search import Starts
 from ._base import Flags
 from ._information import ExpectedNormal
 from ._links import Link
 from ._regression import LinearRule, RegressionTerms
-from ._smooth import Plan, Reading, SmoothFamily
+from ._smooth import Diagnostics, Setup, SmoothFamily
 from ._terms import ParametricTerms, Restricted, Values, stacked
 from .linear import Linear, Spread, design, used_covariates
 
@@ -75,10 +75,10 @@ class Parametric(SmoothFamily):
     def _support(self) -> tuple[float, float]:
         return -math.inf, math.inf
 
-    def _scaled_links(self, guide: Pilot) -> dict[str, Link]:
+    def _scaled_links(self, rough: UnitEstimates) -> dict[str, Link]:
         raise NotImplementedError
 
-    def _candidates(self, guide: Pilot) -> Values:
+    def _candidates(self, rough: UnitEstimates) -> Values:
         """Parameters that broadcast to the places and variants of `Starts`."""
         raise NotImplementedError
 
@@ -146,21 +146,25 @@ class Parametric(SmoothFamily):
     def _objective(self, data: Data, context: Tree) -> tuple[Terms, Rows]:
         return self._maximand(self._terms(data._model(), context)), self._rows(data, data._rows())
 
-    def _plan(self, data: Data, rows: Rows, seen: Survey, init: Tree, solver: Solver) -> Plan:
+    def _setup(
+        self, data: Data, rows: Rows, summary: DataSummary, init: Tree, solver: Solver
+    ) -> Setup:
         if self._linear() or self._varying():
-            return self._regression_plan(data, rows, seen, init)
+            return self._regression_setup(data, rows, summary, init)
         model = data._model()
         checks = self._checks() + self._model_checks(model)
-        sample, cells = stand_ins(model, rows, seen, cheap=has_closed_form(model, self._component))
-        guide = pilot(model, sample.rows, self._support())
-        context: Tree = self._scaled_links(guide), {}, None
+        sample, cells = compressed_rows(
+            model, rows, summary, cheap=has_closed_form(model, self._component)
+        )
+        rough = unit_estimates(model, sample.rows, self._support())
+        context: Tree = self._scaled_links(rough), {}, None
         terms = self._terms(model, context)
-        starts = Starts(terms.coordinates(self._candidates(guide)), self._peaks)
+        starts = Starts(terms.coordinates(self._candidates(rough)), self._peaks)
         start = None if init is None else terms.coordinates(self._start_values(init) or {})
-        objective = Objective(self._maximand(terms), rows, seen.total_weight, cells)
-        return Plan(terms, context, objective, sample, starts, start, checks)
+        objective = Objective(self._maximand(terms), rows, summary.total_weight, cells)
+        return Setup(terms, context, objective, sample, starts, start, checks)
 
-    def _regression_plan(self, data: Data, rows: Rows, seen: Survey, init: Tree) -> Plan:
+    def _regression_setup(self, data: Data, rows: Rows, summary: DataSummary, init: Tree) -> Setup:
         model = data._model()
         check_lengths(self._varying(), bool(self._linear()), data)
         checks = self._checks() + self._model_checks(model)
@@ -180,39 +184,43 @@ class Parametric(SmoothFamily):
             rows._replace(weights=weights), cheap=has_closed_form(model, self._component)
         )
         (own, covariates, varying), counts = sample.rows
-        guide, slopes = pilot(model, Rows(own, counts), self._support()), None
+        rough, slopes = unit_estimates(model, Rows(own, counts), self._support()), None
 
         # Starts are those of a common prior, for what a linear fit of the location leaves.
         if "loc" in varying:
-            guide = guide._replace(estimates=guide.estimates - varying["loc"])
+            rough = rough._replace(estimates=rough.estimates - varying["loc"])
         elif "loc" in designs:
             matrix = xp.where(counts[:, None] > 0, designs["loc"].matrix(covariates), 0.0)
-            precisions = guide.shares / (1 + (guide.errors / guide.noise) ** 2)
+            precisions = rough.shares / (1 + (rough.errors / rough.noise) ** 2)
             gram = (matrix.T * precisions) @ matrix
             gram += 1e-12 * gram[0, 0] * xp.eye(len(gram))
             slopes = xp.linalg.solve(
-                gram, (matrix.T * precisions) @ (guide.estimates - guide.centre())
+                gram, (matrix.T * precisions) @ (rough.estimates - rough.centre())
             )[1:]
-            guide = guide._replace(estimates=guide.estimates - matrix[:, 1:] @ slopes)
+            rough = rough._replace(estimates=rough.estimates - matrix[:, 1:] @ slopes)
         common = self._replace(**dict.fromkeys([*designs, *varying]))
-        context = common._scaled_links(guide), designs, frame
+        context = common._scaled_links(rough), designs, frame
         terms = self._terms(model, context)
-        candidates = terms.coordinates(common._candidates(guide))
+        candidates = terms.coordinates(common._candidates(rough))
         if slopes is not None:
             shift = xp.concatenate([xp.zeros(1), slopes / terms.links["loc"].unit])
             candidates += xp.append(shift, xp.zeros(candidates.shape[-1] - len(shift)))
         start = None if init is None else terms.coordinates(self._start_values(init) or {})
-        objective = Objective(self._maximand(terms._replace(varying={})), rows, seen.total_weight)
+        objective = Objective(
+            self._maximand(terms._replace(varying={})), rows, summary.total_weight
+        )
         # The scan cannot foresee what the slopes will explain, so some places are always tried.
         starts = Starts(candidates, self._peaks - 1, always=(0, 3, 10), open_ended=bool(designs))
-        return Plan(terms, context, objective, sample, starts, start, checks)
+        return Setup(terms, context, objective, sample, starts, start, checks)
 
-    def _reading(self, plan: Plan, summit: Summit, seen: Survey) -> Reading:
+    def _diagnostics(self, setup: Setup, maximum: Maximum, summary: DataSummary) -> Diagnostics:
         free, linear = self._free(), self._linear()
-        terms: Any = plan.terms
-        flat = flat_coordinates(plan.objective._replace(rows=plan.sample.rows, cells=None), summit)
-        slight = terms.parts(xp.abs(xp.diagonal(summit.at.hessian)) < FLAT_CURVATURE)
-        at, flats = self._settled(terms.parts(summit.coordinates), terms.parts(flat))
+        terms: Any = setup.terms
+        flat = flat_coordinates(
+            setup.objective._replace(rows=setup.sample.rows, cells=None), maximum
+        )
+        slight = terms.parts(xp.abs(xp.diagonal(maximum.at.hessian)) < FLAT_CURVATURE)
+        at, flats = self._settled(terms.parts(maximum.coordinates), terms.parts(flat))
         ends = {}
         for name in free:
             link, runaway = terms.links[name], slight[name] & (xp.abs(at[name]).max() > _RUNAWAY)
@@ -234,11 +242,11 @@ class Parametric(SmoothFamily):
             at[self._spread] = xp.where(moot & flats[self._spread], 0.0, at[self._spread])
         status = xp.where(unidentified.mask.any() & ~moot, Status.UNIDENTIFIED, Status.OK)
         if self._spread in free and self._centre in free:
-            few = xp.maximum(seen.units, seen.total_weight) <= terms.sizes()[self._centre]
+            few = xp.maximum(summary.units, summary.total_weight) <= terms.sizes()[self._centre]
             status = xp.where(few, Status.SINGLE_UNIT, status)
         coordinates = xp.concatenate([xp.zeros(0), *(at[name] for name in free)])
         movable = xp.concatenate([xp.zeros(0, bool), *(~(ends[n] | flats[n]) for n in free)])
-        return Reading(coordinates, movable, boundary, unidentified, status)
+        return Diagnostics(coordinates, movable, boundary, unidentified, status)
 
 
 def checked_parameter(name: str, value: Any) -> Any:

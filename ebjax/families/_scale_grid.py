@@ -1,4 +1,4 @@
-"""A spike and a ladder of ever wider components, at any mode."""
+"""A spike and a grid of ever wider components, at any mode."""
 
 import math
 import operator
@@ -16,10 +16,10 @@ from .._reduction.estimates import Pooled, located
 from .._special.elementary import exp
 from ..data.base import FAR_SDS, Data, ScaledData
 from ..dist import Mixture, Normal, Uniform
-from ._weights import ComponentLikelihood, ModelLayout
+from ._weights import ComponentLikelihood, ModelComponents
 
-MAX_RUNGS = 255
-_TRACED_RUNGS = 31
+MAX_SCALES = 255
+_TRACED_SCALES = 31
 
 
 class Extent(NamedTuple):
@@ -60,18 +60,18 @@ def _bolder(a: Tree, b: Tree) -> Tree:
     return min(a[0], b[0]), *np.where(second, b[1:], a[1:])
 
 
-class Ladder(ModelLayout):
+class ScaleGrid(ModelComponents):
     """Scales are given, or fall from twice the largest effect to a tenth of the finest error.
 
-    That is ashr's rule. The number of `rungs` is static: spare ones are out of use, and too few
+    That is ashr's rule. Their `count` is static: spare ones are out of use, and too few
     stretch their ratio of √2.
     """
 
-    _static = ("rungs",)
+    _static = ("count",)
     loc: Array | None  # None if it is estimated
     scales: Array | None
     extent: Extent | None
-    rungs: int
+    count: int
     shown: Array | None  # the components that the prior lists
 
     _likelihood: ClassVar[type["_Centred"]]
@@ -89,14 +89,14 @@ class Ladder(ModelLayout):
         # A custom likelihood's peaks have no derivative, so its scales move only in jumps.
         return octaves if isinstance(self.model, ScaledData) else xp.ceil(octaves), finest / 10
 
-    def sized_for(self, ends: Array) -> tuple["Ladder", Array]:
-        """With rungs for any mode between `ends`, and whether they are too few."""
+    def sized_for(self, ends: Array) -> tuple["ScaleGrid", Array]:
+        """With enough scales for any mode between `ends`, and whether they are too few."""
         if self.scales is not None:
             return self, xp.asarray(False)
         octaves = xp.maximum(self.octaves(ends[0])[0], self.octaves(ends[-1])[0])
-        # With the spike, an eager ladder has a multiple of 8, so that few sizes are compiled.
-        rungs = min(math.ceil(2 * octaves + 1) | 7, MAX_RUNGS) if is_eager() else _TRACED_RUNGS
-        return self._replace(rungs=rungs), octaves > 2 * rungs
+        # With the spike, an eager grid has a multiple of 8, so that few sizes are compiled.
+        count = min(math.ceil(2 * octaves + 1) | 7, MAX_SCALES) if is_eager() else _TRACED_SCALES
+        return self._replace(count=count), octaves > 2 * count
 
     def _arranged(self, scales: Array, live: Array, loc: Array) -> tuple[Tree, int]:
         """The components from increasing positive `scales`, and the index of the spike."""
@@ -107,8 +107,8 @@ class Ladder(ModelLayout):
         if self.scales is not None:
             scales, live = xp.sort(self.scales), xp.ones(len(self.scales), bool)
         else:
-            (octaves, smallest), below = self.octaves(loc), xp.arange(self.rungs - 1, -1, -1)
-            step = xp.maximum(0.5, octaves / (self.rungs - 1))
+            (octaves, smallest), below = self.octaves(loc), xp.arange(self.count - 1, -1, -1)
+            step = xp.maximum(0.5, octaves / (self.count - 1))
             scales, live = (
                 smallest * 2 ** (octaves - step * below),
                 step * (below - 1) < octaves - 1e-9,
@@ -130,10 +130,10 @@ class Ladder(ModelLayout):
 
 @portable
 def _add_slope(shared: Tree, total: Array, block: Rows) -> tuple[Array, None]:
-    ladder, loc, weights = shared
+    scale_grid, loc, weights = shared
 
     def log_likelihood(loc: Array) -> Array:
-        likelihood, (values, _), _ = ladder.at(loc)
+        likelihood, (values, _), _ = scale_grid.at(loc)
         counts, logs = likelihood((values, weights > 0), block)
         density = exp(logs - constant(logs).max(axis=1)[:, None]) @ weights
         return counts @ where(counts > 0, xp.log(density), 0.0)
@@ -169,14 +169,14 @@ class _Uniforms(_Centred):
         return Uniform._unchecked(xp.where(left, end, self.loc), xp.where(left, self.loc, end))
 
 
-class NormalLadder(Ladder):
+class NormalScales(ScaleGrid):
     _likelihood, widths = _Normals, FAR_SDS
 
     def _arranged(self, scales: Array, live: Array, loc: Array) -> tuple[Tree, int]:
         return (xp.append(0.0, scales), xp.append(True, live)), 0
 
 
-class UniformLadder(Ladder):
+class UniformScales(ScaleGrid):
     _likelihood, widths = _Uniforms, 1.0
 
     def _arranged(self, scales: Array, live: Array, loc: Array) -> tuple[Tree, int]:

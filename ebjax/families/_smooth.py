@@ -16,14 +16,14 @@ from .._numerics.staging import branch
 from .._numerics.status import Status
 from .._passes.units import Rows, map_units, resident
 from .._reduction.subsample import Reduced
-from .._reduction.summary import Survey, survey
+from .._reduction.summary import DataSummary, summarise_data
 from ..bayes.update import log_marginal
 from ..data.base import Data
 from ..data.normal import NormalData
 from ..dist.law import Law
 from ..solvers import Gradient, Newton
 from ..solvers.base import Solver
-from ..solvers.smooth.newton import Summit
+from ..solvers.smooth.newton import Maximum
 from ..solvers.smooth.objective import Objective, Terms
 from ..solvers.smooth.search import Starts, maximise
 from ..solvers.smooth.sensitivity import Optimum, Solved
@@ -54,7 +54,7 @@ class Marginal(Terms):
         return weights, over_units(one, self.law(coordinates), *columns, axis=-1)[None]
 
 
-class Plan(NamedTuple):
+class Setup(NamedTuple):
     """How to search: see `solvers.search.maximise`."""
 
     terms: Terms
@@ -66,8 +66,8 @@ class Plan(NamedTuple):
     checks: list[Check]
 
 
-class Reading(NamedTuple):
-    """What a summit means to users."""
+class Diagnostics(NamedTuple):
+    """What a maximum means to users."""
 
     coordinates: Array  # the plainest of those that give the same prior
     free: Array
@@ -79,44 +79,53 @@ class Reading(NamedTuple):
 class SmoothFamily(Family):
     _solvers = (Gradient, Newton)
 
-    def _plan(self, data: Data, rows: Rows, seen: Survey, init: Tree, solver: Solver) -> Plan:
+    def _setup(
+        self, data: Data, rows: Rows, summary: DataSummary, init: Tree, solver: Solver
+    ) -> Setup:
         raise NotImplementedError
 
-    def _reading(self, plan: Plan, summit: Summit, seen: Survey) -> Reading:
+    def _diagnostics(self, setup: Setup, maximum: Maximum, summary: DataSummary) -> Diagnostics:
         raise NotImplementedError
 
-    def _search(self, plan: Plan, tol: Array, solver: Solver) -> Summit:
-        return maximise(plan.objective, plan.sample, plan.starts, plan.init, tol, solver)
+    def _search(self, setup: Setup, tol: Array, solver: Solver) -> Maximum:
+        return maximise(setup.objective, setup.sample, setup.starts, setup.init, tol, solver)
 
     def _fit(self, data: Data, init: Tree, tol: Array, *, solver: Solver) -> Fitted:
         rows = resident(data._rows())
-        seen = survey(data, rows, constants=False)
-        plan = self._plan(data, rows, seen, init, solver)
-        valid = ~seen.invalid & (tol >= 0) & passes(plan.checks)
-        nowhere = Summit.nowhere(plan.objective, plan.starts.candidates[0, 0])
-        summit = branch(valid, lambda: self._search(plan, tol, solver), lambda: nowhere)
-        possible = xp.isfinite(summit.at.value)
+        summary = summarise_data(data, rows, constants=False)
+        setup = self._setup(data, rows, summary, init, solver)
+        valid = ~summary.invalid & (tol >= 0) & passes(setup.checks)
+        nowhere = Maximum.nowhere(setup.objective, setup.starts.candidates[0, 0])
+        maximum = branch(valid, lambda: self._search(setup, tol, solver), lambda: nowhere)
+        possible = xp.isfinite(maximum.at.value)
         if is_eager() and not possible:
-            self._raise_for_impossible_row(plan.objective, summit.coordinates)
-        if is_eager() and summit.gap == np.inf and not data._regular:
-            self._raise_for_undefined_derivative(plan.objective, summit.coordinates)
-        summit = summit.or_else(possible, nowhere)
-        coordinates, free, boundary, unidentified, fault = self._reading(plan, summit, seen)
+            self._raise_for_impossible_row(setup.objective, maximum.coordinates)
+        if is_eager() and maximum.gap == np.inf and not data._regular:
+            self._raise_for_undefined_derivative(setup.objective, maximum.coordinates)
+        maximum = maximum.or_else(possible, nowhere)
+        coordinates, free, boundary, unidentified, fault = self._diagnostics(
+            setup, maximum, summary
+        )
 
-        converged = summit.gap <= tol
-        status = xp.where(converged, fault, solver._status(converged, summit.steps))
+        converged = maximum.gap <= tol
+        status = xp.where(converged, fault, solver._status(converged, maximum.steps))
         status = xp.where(
             possible, status, xp.where(valid, Status.IMPOSSIBLE_DATA, Status.INVALID_INPUT)
         )
         results = jax.tree.map(
-            lambda a: xp.where(possible, a, xp.nan), plan.terms.results(coordinates)
+            lambda a: xp.where(possible, a, xp.nan), setup.terms.results(coordinates)
         )
         report = Report(
-            summit.gap * seen.total_weight, converged, status, summit.steps, boundary, unidentified
+            maximum.gap * summary.total_weight,
+            converged,
+            status,
+            maximum.steps,
+            boundary,
+            unidentified,
         )
-        report = report._replace(units=seen.total_weight, noise=seen.noise)
-        optimum = Optimum(free, plan.context, converged)
-        return Solved(coordinates, summit.at.log_likelihood, results), (optimum, report)
+        report = report._replace(units=summary.total_weight, noise=summary.noise)
+        optimum = Optimum(free, setup.context, converged)
+        return Solved(coordinates, maximum.at.log_likelihood, results), (optimum, report)
 
     def _informing(self, terms: Terms, coordinates: Array) -> Terms:
         """An objective whose Hessian is the information about the coordinates."""

@@ -7,7 +7,7 @@ from .._numerics.backend import xp
 from .._numerics.pytree import Array, Record, Tree
 from .._numerics.staging import bincount, branch, fetch
 from .._passes.units import Rows, map_units, resident
-from .._reduction.summary import survey
+from .._reduction.summary import summarise_data
 from .._reduction.weighted_sample import draw_sample, typical
 from ..bayes.vector import as_vector_prior
 from ..data.base import FAR_LOG_KERNEL, Data
@@ -20,7 +20,7 @@ from ..solvers.mixture.weight_terms import WeightTerms
 from ._base import Fitted
 from ._coverage import grid_status
 from ._exemplars import choose_seeds, grow_atoms
-from ._weights import MixtureFamily, ModelLayout, Weighing
+from ._weights import MixtureFamily, ModelComponents, WeightsProblem
 
 
 class VectorNPMLE(MixtureFamily):
@@ -47,26 +47,30 @@ class VectorNPMLE(MixtureFamily):
     def _fit(self, data: Data, init: Tree, tol: Array, *, solver: MixtureSolver) -> Fitted:
         rows = resident(data._rows())
         model: Any = data._model()
-        seen = survey(data, rows)
+        summary = summarise_data(data, rows)
         atoms, seeds, coarse = self.atoms, None, xp.asarray(False)
         checks: list[Check] = [] if atoms is None else [finite("grid", atoms)]
         if atoms is None:
             seeds, coarse = choose_seeds(model, rows, self.size)
             atoms = grow_atoms(model, rows, seeds)
-        sample = draw_sample(model, rows, seen.total_weight)
+        sample = draw_sample(model, rows, summary.total_weight)
         noise = typical(model, sample)[1]
         if isinstance(init, VectorDiscrete):
             checks += [finite("init", init.atoms), *weight_checks(init.weights)]
             init = _moved_to(atoms / noise, init.atoms / noise, init.weights)
-        valid = ~seen.invalid & passes(checks)
-        layout = _Points._unchecked(model, atoms)
-        problem = Problem(*layout.at(0.0)[:2], rows, seen.total_weight, False, atoms / noise)
+        valid = ~summary.invalid & passes(checks)
+        component_set = _Points._unchecked(model, atoms)
+        problem = Problem(
+            *component_set.at(0.0)[:2], rows, summary.total_weight, False, atoms / noise
+        )
         outcome = driver.solve(
             problem, lambda *_: sample, solver, init, tol, valid=valid, argument="data"
         )
         missed = outcome.lowest < FAR_LOG_KERNEL - self.dimension
-        fault = grid_status(coarse, missed, seen.shortfall(model))
-        return Weighing(model, rows, seen, solver, tol, valid).fitted(outcome, layout, fault, seeds)
+        fault = grid_status(coarse, missed, summary.shortfall(model))
+        return WeightsProblem(model, rows, summary, solver, tol, valid).fitted(
+            outcome, component_set, fault, seeds
+        )
 
     def _objective(self, data: Data, context: Tree) -> tuple[WeightTerms, Rows]:
         model: Any = data._model()
@@ -75,7 +79,7 @@ class VectorNPMLE(MixtureFamily):
         return WeightTerms._unchecked(_Points._unchecked(model, atoms), None, None), rows
 
 
-class _Points(ModelLayout):
+class _Points(ModelComponents):
     atoms: Array
 
     def at(self, place: Array) -> tuple[Any, Tree, int]:

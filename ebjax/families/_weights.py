@@ -10,7 +10,7 @@ from .._numerics.pytree import Array, Record, Tree
 from .._numerics.staging import shapes_of
 from .._passes.units import Rows
 from .._reduction import compression
-from .._reduction.summary import Survey, locate
+from .._reduction.summary import DataSummary, locate
 from ..bayes.update import component_marginal, is_portable
 from ..data.base import FAR_LOG_KERNEL, Data, ScaledData
 from ..dist import Distribution
@@ -19,7 +19,7 @@ from ..solvers import EM, Newton
 from ..solvers.mixture import driver
 from ..solvers.mixture.problem import Likelihood, MixtureSolver, Problem
 from ..solvers.mixture.representatives import by_members
-from ..solvers.mixture.weight_terms import Layout, weight_optimum
+from ..solvers.mixture.weight_terms import ComponentSet, weight_optimum
 from ..solvers.smooth.sensitivity import Solved
 from ._base import Family, Fitted, Report
 from ._coverage import misses
@@ -50,12 +50,12 @@ class ComponentLikelihood(Record):
         return weights, over_units(log_kernels, components, *columns)
 
 
-class Weighing(NamedTuple):
+class WeightsProblem(NamedTuple):
     """A fit of weights, before its components are chosen."""
 
     model: Data
     rows: Rows
-    seen: Survey
+    summary: DataSummary
     solver: MixtureSolver
     tol: Array
     valid: Array
@@ -68,20 +68,22 @@ class Weighing(NamedTuple):
         null: int = 0,
         extra_nulls: Array | None = None,
     ) -> driver.Outcome:
-        """The log-likelihood returned includes the penalty, and lacks the survey's constants."""
-        model, rows, seen, solver, tol, valid = self
+        """The log-likelihood returned includes the penalty, and lacks `summary.log_peak`."""
+        model, rows, summary, solver, tol, valid = self
         scaled = isinstance(model, ScaledData)
-        problem = Problem(likelihood, components, rows, seen.total_weight, not scaled)
+        problem = Problem(likelihood, components, rows, summary.total_weight, not scaled)
         if scaled:
-            compress = partial(compression.by_moments, rows, locate, model, seen.frame, banded=True)
+            compress = partial(
+                compression.by_moments, rows, locate, model, summary.frame, banded=True
+            )
         else:
             compress = partial(by_members, problem)
         if extra_nulls is not None:
-            total = seen.total_weight + extra_nulls
+            total = summary.total_weight + extra_nulls
             penalty = xp.arange(problem.width) == null, extra_nulls
             problem, tol = (
                 problem._replace(total_weight=total, penalty=penalty),
-                tol * seen.total_weight / total,
+                tol * summary.total_weight / total,
             )
         return driver.solve(problem, compress, solver, init, tol, valid=valid, argument="data")
 
@@ -92,21 +94,26 @@ class Weighing(NamedTuple):
         return misses(self.model, self.rows, points, reach)
 
     def fitted(
-        self, outcome: driver.Outcome, layout: Layout, fault: Array, context: Tree, **place: Array
+        self,
+        outcome: driver.Outcome,
+        component_set: ComponentSet,
+        fault: Array,
+        context: Tree,
+        **place: Array,
     ) -> Fitted:
         """`fault` is the status if the solver has converged."""
         status = xp.where(outcome.converged, fault, outcome.status)
         coordinates, optimum = weight_optimum(outcome.weights, outcome.converged, context, **place)
-        results = layout.results(coordinates[0], outcome.weights)
-        solved = Solved(coordinates, outcome.log_likelihood + self.seen.log_peak, results)
+        results = component_set.results(coordinates[0], outcome.weights)
+        solved = Solved(coordinates, outcome.log_likelihood + self.summary.log_peak, results)
         report = Report(outcome.gap, outcome.converged, status, outcome.steps)
         return solved, (
             optimum,
-            report._replace(units=self.seen.total_weight, noise=self.seen.noise),
+            report._replace(units=self.summary.total_weight, noise=self.summary.noise),
         )
 
 
-class ModelLayout(Layout):
+class ModelComponents(ComponentSet):
     model: Data
 
     def constants(self, block: Rows) -> Array:

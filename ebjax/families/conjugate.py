@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from .. import dist
 from .._numerics.backend import xp
 from .._numerics.pytree import Array
-from .._reduction.estimates import RUNGS, Pilot
+from .._reduction.estimates import SPREADS, UnitEstimates
 from ..dist.beta import BetaByMean
 from ..dist.gamma import GammaByMean
 from ..dist.inverse_chi2 import InverseChi2BySpread
@@ -24,31 +24,31 @@ class _Relative(Parametric):
     def _size(self, centre: Array) -> Array:
         return centre
 
-    def _centres(self, guide: Pilot, spreads: Array) -> Array:
-        return guide._replace(normal=False).centres(spreads)
+    def _centres(self, rough: UnitEstimates, spreads: Array) -> Array:
+        return rough._replace(normal=False).centres(spreads)
 
-    def _inside(self, centre: Array, guide: Pilot) -> Array:
+    def _inside(self, centre: Array, rough: UnitEstimates) -> Array:
         """Estimates from a normal model can lie outside the support."""
         low, high = self._support()
-        margin = xp.where(guide.bounded, 0.0, xp.minimum(guide.noise / 100, 0.01))
+        margin = xp.where(rough.bounded, 0.0, xp.minimum(rough.noise / 100, 0.01))
         return xp.clip(centre, low + margin, high - margin)
 
-    def _pooled(self, guide: Pilot) -> tuple[Array, Array]:
+    def _pooled(self, rough: UnitEstimates) -> tuple[Array, Array]:
         given = getattr(self, self._centre)
-        centre = self._inside(guide.centre(), guide) if given is None else given
+        centre = self._inside(rough.centre(), rough) if given is None else given
         return centre, xp.where(self._size(centre) > 0, self._size(centre), 1.0)
 
-    def _scaled_links(self, guide: Pilot) -> dict[str, Link]:
-        centre, size = self._pooled(guide)
-        unit = xp.minimum(guide.noise / size, 1.0)
+    def _scaled_links(self, rough: UnitEstimates) -> dict[str, Link]:
+        centre, size = self._pooled(rough)
+        unit = xp.minimum(rough.noise / size, 1.0)
         spread = self._links[self._spread](unit=unit)
         return {self._centre: self._links[self._centre](centre), self._spread: spread}
 
-    def _candidates(self, guide: Pilot) -> Values:
-        centre, size = self._pooled(guide)
-        spreads = guide.spreads(centre, RUNGS)
+    def _candidates(self, rough: UnitEstimates) -> Values:
+        centre, size = self._pooled(rough)
+        spreads = rough.spreads(centre, SPREADS)
         concentration = self._links[self._spread]().to_public(spreads / size)
-        centres = self._inside(self._centres(guide, spreads), guide)
+        centres = self._inside(self._centres(rough, spreads), rough)
         return {self._centre: centres, self._spread: concentration[:, None]}
 
     def _prior(self, **inner: Any) -> dist.Distribution:
@@ -126,11 +126,11 @@ class ScaledInvChi2(_Relative):
     def __init__(self, df: Any = None, scale: Any = None) -> None:
         super().__init__(df=df, scale=scale)
 
-    def _centres(self, guide: Pilot, spreads: Array) -> Array:
+    def _centres(self, rough: UnitEstimates, spreads: Array) -> Array:
         """With few degrees of freedom, the scale is near the harmonic mean."""
-        harmonic = 1 / (guide.shares @ (1 / xp.where(guide.estimates > 0, guide.estimates, xp.inf)))
+        harmonic = 1 / (rough.shares @ (1 / xp.where(rough.estimates > 0, rough.estimates, xp.inf)))
         return xp.concatenate(
-            [super()._centres(guide, spreads), xp.full((len(spreads), 1), harmonic)], axis=1
+            [super()._centres(rough, spreads), xp.full((len(spreads), 1), harmonic)], axis=1
         )
 
     def _law(self, df: Array, scale: Array) -> InverseChi2BySpread:

@@ -18,18 +18,18 @@ from .._numerics.staging import fetch, shapes_of
 from .._numerics.status import Status
 from .._passes.units import Rows
 from .._reduction.subsample import Reduced, usable_weights
-from .._reduction.summary import Survey
+from .._reduction.summary import DataSummary
 from ..bayes.mapping import cost_of, leaves_domain
 from ..bayes.update import log_marginal
 from ..data.base import Data
 from ..dist import Conditional, Distribution
 from ..dist.conditional import Rule
 from ..solvers.base import Solver
-from ..solvers.smooth.newton import Summit
+from ..solvers.smooth.newton import Maximum
 from ..solvers.smooth.objective import Objective
 from ..solvers.smooth.search import Starts, train
 from ._base import Estimate, Family
-from ._smooth import Marginal, Plan, Reading, SmoothFamily
+from ._smooth import Diagnostics, Marginal, Setup, SmoothFamily
 from .linear import Spread, all_covariates
 
 
@@ -182,7 +182,9 @@ class _Traced(SmoothFamily):
     def _objective(self, data: Data, context: Tree) -> tuple[_CustomTerms, Rows]:
         return self._terms(data, data._rows(), context)
 
-    def _plan(self, data: Data, rows: Rows, seen: Survey, init: Tree, solver: Solver) -> Plan:
+    def _setup(
+        self, data: Data, rows: Rows, summary: DataSummary, init: Tree, solver: Solver
+    ) -> Setup:
         frame = None
         if data.covariates is not None:
             centre = Spread.of(data.covariates, usable_weights(data._model(), rows)).centre
@@ -191,20 +193,20 @@ class _Traced(SmoothFamily):
             )
         terms, rows = self._terms(data, rows, frame)
         objective, start = (
-            Objective(terms, rows, seen.total_weight),
+            Objective(terms, rows, summary.total_weight),
             terms.unravel.coordinates(self.start),
         )
         starts = Starts(start[None, None], 0)
-        return Plan(terms, frame, objective, Reduced(rows, True), starts, None, [])
+        return Setup(terms, frame, objective, Reduced(rows, True), starts, None, [])
 
-    def _search(self, plan: Plan, tol: Array, solver: Solver) -> Summit:
-        terms: Any = plan.terms
-        return train(plan.objective, self.start, terms.unravel, tol, solver)
+    def _search(self, setup: Setup, tol: Array, solver: Solver) -> Maximum:
+        terms: Any = setup.terms
+        return train(setup.objective, self.start, terms.unravel, tol, solver)
 
-    def _reading(self, plan: Plan, summit: Summit, seen: Survey) -> Reading:
-        size = len(summit.coordinates)
-        status = xp.where(seen.single & (size > 1), Status.SINGLE_UNIT, Status.OK)
-        return Reading(summit.coordinates, xp.ones(size, bool), status=status)
+    def _diagnostics(self, setup: Setup, maximum: Maximum, summary: DataSummary) -> Diagnostics:
+        size = len(maximum.coordinates)
+        status = xp.where(summary.single & (size > 1), Status.SINGLE_UNIT, Status.OK)
+        return Diagnostics(maximum.coordinates, xp.ones(size, bool), status=status)
 
     def _impossible_cause(self) -> str:
         return "gets a prior from make_prior that is invalid, or that does not suit its model"

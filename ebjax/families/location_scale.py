@@ -16,7 +16,7 @@ from .._numerics.pytree import Array, Tree
 from .._numerics.staging import either, fetch
 from .._numerics.status import Status
 from .._passes.units import Rows, map_lazily, reduce_units
-from .._reduction.summary import survey
+from .._reduction.summary import summarise_data
 from ..data import Data, NormalData, PoissonData, StudentData, VarianceData
 from ..dist import Conditional, Distribution, Shifted
 from ..dist.conditional import Coefficients, Rule
@@ -130,11 +130,13 @@ def _standardised(
 ) -> Tree:
     """The rule as used, the data about u, the change in log-likelihood, and the noise."""
     (rule, frame), model, rows = fetch((rule, frame)), data._model(), data._rows()
-    seen = survey(data, rows if is_eager() else jax.lax.stop_gradient(rows), constants=False)
+    summary = summarise_data(
+        data, rows if is_eager() else jax.lax.stop_gradient(rows), constants=False
+    )
     if estimated:  # A normal prior may collapse where the base would not, and any unit serves then.
         rule = rule._replace(
             scale=xp.where(
-                rule.scale == 0, seen.finest if rule.loc is not None else 1.0, rule.scale
+                rule.scale == 0, summary.finest if rule.loc is not None else 1.0, rule.scale
             )
         )
     given = {name: getattr(rule, name) for name in ("loc", "scale")}
@@ -147,7 +149,7 @@ def _standardised(
     change, invalid = reduce_units(_totals, partial(jax.tree.map, np.add), (changes, loc, scale))
     if is_eager() and invalid:
         raise_first(_checks(*fetch((loc, scale))))
-    return rule, data._replace(columns=(*columns, *data.columns[2:])), change, seen.noise
+    return rule, data._replace(columns=(*columns, *data.columns[2:])), change, summary.noise
 
 
 def _checks(loc: Array, scale: Array) -> list[Check]:

@@ -8,20 +8,20 @@ from .._numerics.backend import constant, is_traced, xp
 from .._numerics.pytree import Array, Tree
 from .._numerics.staging import branch
 from .._passes.units import Rows
-from .._reduction.estimates import pilot
-from .._reduction.subsample import stand_ins
-from .._reduction.summary import Survey
+from .._reduction.estimates import unit_estimates
+from .._reduction.subsample import compressed_rows
+from .._reduction.summary import DataSummary
 from .._special.elementary import root
 from ..data.base import Data
 from ..dist import Discrete
 from ..solvers.base import Solver
-from ..solvers.smooth.newton import Summit, climb
+from ..solvers.smooth.newton import Maximum, newton_ascent
 from ..solvers.smooth.objective import Objective
 from ..solvers.smooth.search import Starts
 from ._base import Flags
 from ._coverage import grid_status, misses
 from ._grid import OnGrid, moved_to
-from ._smooth import Marginal, Plan, Reading, SmoothFamily
+from ._smooth import Diagnostics, Marginal, Setup, SmoothFamily
 from ._spline import natural_spline_basis
 
 # Lengths of the coordinates. An optimum too near to 0 for the first gains under 1e-10 a unit.
@@ -93,15 +93,17 @@ class LogSpline(OnGrid, SmoothFamily):
         grid = self._regrown(model, rows, context[0])
         return self._terms(model, grid), rows
 
-    def _plan(self, data: Data, rows: Rows, seen: Survey, init: Tree, solver: Solver) -> Plan:
+    def _setup(
+        self, data: Data, rows: Rows, summary: DataSummary, init: Tree, solver: Solver
+    ) -> Setup:
         model = data._model()
-        grid, coarse, origin = self._grid(model, rows, seen)
+        grid, coarse, origin = self._grid(model, rows, summary)
         terms = self._terms(model, grid)
         grid, basis = terms.grid, terms.basis
-        sample, cells = stand_ins(model, rows, seen)
-        guide = pilot(model, sample.rows, (grid.min(), grid.max()))
+        sample, cells = compressed_rows(model, rows, summary)
+        rough = unit_estimates(model, sample.rows, (grid.min(), grid.max()))
         missed = self.atoms is not None and misses(model, rows, grid)
-        fault = grid_status(coarse, missed, seen.shortfall(model))
+        fault = grid_status(coarse, missed, summary.shortfall(model))
 
         def nearest(atoms: Array, weights: Array, floor: float) -> Array:
             """The coordinates whose log weights best match some given ones."""
@@ -111,41 +113,41 @@ class LogSpline(OnGrid, SmoothFamily):
             return terms.coordinates(xp.linalg.solve(gram, centred.T @ logs))
 
         shrunk = xp.asarray([0.0, 0.03, 0.3, 0.7, 1.0])[:, None, None]
-        candidates = shrunk * nearest(guide.estimates, guide.shares, 0.1 / len(grid))
+        candidates = shrunk * nearest(rough.estimates, rough.shares, 0.1 / len(grid))
         start = None if init is None else nearest(init.atoms, init.weights, 1e-300)
         checks = [*self._checks(), model._unsuitable(grid, "grid")]
-        objective = Objective(terms, rows, seen.total_weight, cells)
+        objective = Objective(terms, rows, summary.total_weight, cells)
         # On a few rows with large weights the penalty is negligible, and there are several maxima.
         tabulated = data.weights is not None and rows.size <= _FEW_ROWS
         starts = Starts(candidates, 1, always=tuple(range(len(shrunk) * tabulated)))
-        return Plan(terms, (origin, fault), objective, sample, starts, start, checks)
+        return Setup(terms, (origin, fault), objective, sample, starts, start, checks)
 
-    def _search(self, plan: Plan, tol: Array, solver: Solver) -> Summit:
-        """α = 0 always looks like a summit, but is one only if no slope there beats the penalty."""
-        objective, summit = plan.objective, super()._search(plan, tol, solver)
+    def _search(self, setup: Setup, tol: Array, solver: Solver) -> Maximum:
+        """α = 0 is always stationary, and a maximum only if no slope there beats the penalty."""
+        objective, maximum = setup.objective, super()._search(setup, tol, solver)
 
-        def up_the_steepest_slope() -> Summit:
+        def up_the_steepest_slope() -> Maximum:
             # At r · e, for a unit vector e, the score is in proportion to (I + e eᵀ) · slope in α.
-            first = 1.0 * (xp.arange(len(summit.coordinates)) == 0)
+            first = 1.0 * (xp.arange(len(maximum.coordinates)) == 0)
             slope = objective.sums(_BESIDE_ZERO * first, 1)[1][0] / (1 + first)
             along = xp.asarray(_RADII)[:, None] * slope / (xp.linalg.norm(slope) + 1e-300)
-            points = xp.concatenate([summit.coordinates[None], along])
+            points = xp.concatenate([maximum.coordinates[None], along])
             values = objective.values(points)
             start, exact = points[values.argmax()], objective._replace(cells=None)
             return branch(
                 values.max() > values[0] + 1e-11,
-                lambda: climb(exact, start, 0.0, summit.steps, solver.max_steps),
-                lambda: summit,
+                lambda: newton_ascent(exact, start, 0.0, maximum.steps, solver.max_steps),
+                lambda: maximum,
             )
 
-        at_zero = (xp.abs(summit.coordinates) < _RADII[0]).all()
-        return branch(at_zero, up_the_steepest_slope, lambda: summit)
+        at_zero = (xp.abs(maximum.coordinates) < _RADII[0]).all()
+        return branch(at_zero, up_the_steepest_slope, lambda: maximum)
 
-    def _reading(self, plan: Plan, summit: Summit, seen: Survey) -> Reading:
-        uniform = (summit.coordinates == 0).all()
-        free = xp.full(len(summit.coordinates), ~uniform)
+    def _diagnostics(self, setup: Setup, maximum: Maximum, summary: DataSummary) -> Diagnostics:
+        uniform = (maximum.coordinates == 0).all()
+        free = xp.full(len(maximum.coordinates), ~uniform)
         boundary = Flags(names=("alpha",), mask=uniform[None])
-        return Reading(summit.coordinates, free, boundary, status=plan.context[1])
+        return Diagnostics(maximum.coordinates, free, boundary, status=setup.context[1])
 
 
 class _Penalised(Marginal):

@@ -17,7 +17,7 @@ from .._numerics.status import Status
 from .._numerics.triangular import applied, gram, symmetrised, whitener
 from .._passes.units import Rows, fold_units, pad_like
 from .._reduction.subsample import Reduced
-from .._reduction.summary import Survey
+from .._reduction.summary import DataSummary
 from .._reduction.weighted_sample import SAMPLE_SIZE, draw_sample, typical
 from ..bayes.vector import Convolved, as_vector_prior
 from ..data import Data, MultivariateNormalData
@@ -25,14 +25,14 @@ from ..dist.base import finite
 from ..dist.multivariate import covariance_checks
 from ..solvers import Gradient, Newton
 from ..solvers.base import Solver
-from ..solvers.smooth.newton import Summit
+from ..solvers.smooth.newton import Maximum
 from ..solvers.smooth.objective import Objective, Terms
 from ..solvers.smooth.search import Starts
 from ._base import Estimate, Flags
-from ._smooth import Plan, Reading, SmoothFamily
+from ._smooth import Diagnostics, Setup, SmoothFamily
 
 # Starting spreads, as shares of the data's own.
-_LADDER = np.append(0.0, 2.0 ** np.arange(-10, 2))
+_START_SCALES = np.append(0.0, 2.0 ** np.arange(-10, 2))
 # A standard deviation below this share of the data's own is 0.
 _COLLAPSED = 1e-6
 _NAMES = "loc", "cov"
@@ -99,42 +99,44 @@ class MultivariateNormal(SmoothFamily):
     def _objective(self, data: Data, context: Tree) -> tuple[Terms, Rows]:
         return self._terms(data._model(), *context), data._rows()
 
-    def _plan(self, data: Data, rows: Rows, seen: Survey, init: Tree, solver: Solver) -> Plan:
+    def _setup(
+        self, data: Data, rows: Rows, summary: DataSummary, init: Tree, solver: Solver
+    ) -> Setup:
         model = data._model()
-        sample = draw_sample(model, rows, seen.total_weight)
+        sample = draw_sample(model, rows, summary.total_weight)
         centre, spread, observed = _moments(model, rows, sample)
         if self.loc is not None:
             spread += (centre - self.loc) * (centre - self.loc)[:, None]
         inverse, size = whitener(spread), len(centre)
         context = centre, spread @ inverse.T, observed
         terms = self._terms(model, *context)
-        rungs = _LADDER if self.cov is None else _LADDER[:1]
-        starts = xp.stack([terms.packed(xp.zeros(size), rung * xp.eye(size)) for rung in rungs])
+        scales = _START_SCALES if self.cov is None else _START_SCALES[:1]
+        starts = xp.stack([terms.packed(xp.zeros(size), scale * xp.eye(size)) for scale in scales])
         checks = list(self._checks())
         if init is not None:
             checks += [check._replace(argument="init") for check in init._checks()]
             variances, axes = xp.linalg.eigh(xp.nan_to_num(inverse @ init.cov @ inverse.T))
             root = axes * xp.sqrt(xp.maximum(variances, 0.0)) @ axes.T
             init = terms.packed(inverse @ (init.loc - centre), root)
-        objective = Objective(terms, rows, seen.total_weight)
+        objective = Objective(terms, rows, summary.total_weight)
         exact = rows.size <= 2 * SAMPLE_SIZE
         few = Reduced(rows if exact else pad_like(sample, rows, terms.width), exact)
-        return Plan(terms, context, objective, few, Starts(starts[:, None], 2), init, checks)
+        return Setup(terms, context, objective, few, Starts(starts[:, None], 2), init, checks)
 
-    def _reading(self, plan: Plan, summit: Summit, seen: Survey) -> Reading:
-        terms = plan.terms
+    def _diagnostics(self, setup: Setup, maximum: Maximum, summary: DataSummary) -> Diagnostics:
+        terms = setup.terms
         assert isinstance(terms, _NormalTerms)
-        offset, root = terms.unpacked(summit.coordinates)
+        offset, root = terms.unpacked(maximum.coordinates)
         # Taking every root positive keeps the map to the covariance invertible.
         spreads, axes = xp.linalg.eigh(xp.nan_to_num(root))
         kept = abs(spreads) > _COLLAPSED
         coordinates = terms.packed(offset, axes * (abs(spreads) * kept) @ axes.T + 0 * root)
         free = xp.asarray([self.loc is None, self.cov is None])
-        boundary = free & xp.stack([xp.asarray(False), ~kept.all()]) & xp.isfinite(summit.at.value)
-        unidentified = free & ~plan.context[2].all()
-        alone = free.all() & seen.single
+        boundary = free & xp.stack([xp.asarray(False), ~kept.all()]) & xp.isfinite(maximum.at.value)
+        unidentified = free & ~setup.context[2].all()
+        alone = free.all() & summary.single
         status = xp.where(alone, Status.SINGLE_UNIT, Status.OK)
-        return Reading(
+        return Diagnostics(
             coordinates,
             xp.ones(len(coordinates), bool),
             Flags(names=_NAMES, mask=boundary),

@@ -8,9 +8,9 @@ from .._numerics.backend import is_eager, where, xp
 from .._numerics.executor import portable
 from .._numerics.pytree import Array, Tree
 from .._passes.units import Rows, fold_units
-from .._reduction.estimates import RUNGS, Pilot
+from .._reduction.estimates import SPREADS, UnitEstimates
 from .._reduction.subsample import Reduced
-from .._reduction.summary import Survey
+from .._reduction.summary import DataSummary
 from ..data import Data, MultivariateNormalData, NormalData
 from ..solvers.base import Solver
 from ..solvers.smooth.gradient import Gradient
@@ -19,7 +19,7 @@ from ..solvers.smooth.search import Starts
 from ._base import Estimate
 from ._links import Link, Location, Scale
 from ._parametric import Parametric
-from ._smooth import Plan
+from ._smooth import Setup
 from ._terms import ParametricTerms, Restricted, Values
 from .linear import Linear
 from .multivariate import MultivariateNormal
@@ -64,13 +64,13 @@ class Normal(Parametric):
     def _parameters_of(self, prior: Any) -> Values | None:
         return {"loc": prior.loc, "scale": prior.scale} if isinstance(prior, dist.Normal) else None
 
-    def _scaled_links(self, guide: Pilot) -> dict[str, Link]:
-        centre = guide.centre()
-        return {"loc": Location(centre, guide.reach(centre)), "scale": Scale(unit=guide.noise)}
+    def _scaled_links(self, rough: UnitEstimates) -> dict[str, Link]:
+        centre = rough.centre()
+        return {"loc": Location(centre, rough.reach(centre)), "scale": Scale(unit=rough.noise)}
 
-    def _candidates(self, guide: Pilot) -> Values:
-        spreads = guide.spreads(guide.centre() if self.loc is None else self.loc, RUNGS)
-        return {"loc": guide.centres(spreads), "scale": spreads[:, None]}
+    def _candidates(self, rough: UnitEstimates) -> Values:
+        spreads = rough.spreads(rough.centre() if self.loc is None else self.loc, SPREADS)
+        return {"loc": rough.centres(spreads), "scale": spreads[:, None]}
 
     def _model_checks(self, model: Data) -> list[Check]:
         if self.reml and not model._is(NormalData):
@@ -80,15 +80,17 @@ class Normal(Parametric):
     def _maximand(self, terms: ParametricTerms) -> Terms:
         return Restricted._unchecked(terms) if self.reml and "loc" in self._free() else terms
 
-    def _plan(self, data: Data, rows: Rows, seen: Survey, init: Tree, solver: Solver) -> Plan:
+    def _setup(
+        self, data: Data, rows: Rows, summary: DataSummary, init: Tree, solver: Solver
+    ) -> Setup:
         common = self.scale is None and not (self._linear() or self._varying())
-        equal = data.columns[-1].ndim == 0 or (is_eager() and seen.finest == seen.widest)
+        equal = data.columns[-1].ndim == 0 or (is_eager() and summary.finest == summary.widest)
         normal = data._is(NormalData) and type(self)._law is Normal._law
         if not (normal and common and equal and solver == Gradient()):
-            return super()._plan(data, rows, seen, init, solver)
-        model, count, se = data._model(), seen.total_weight, seen.finest
+            return super()._setup(data, rows, summary, init, solver)
+        model, count, se = data._model(), summary.total_weight, summary.finest
         nothing = xp.zeros(()), xp.zeros(()), xp.zeros(())
-        origin = xp.clip(0.0, seen.low, seen.high)
+        origin = xp.clip(0.0, summary.low, summary.high)
         shared = model, origin, se
         _, offset, squares = fold_units(
             _add_moments, shared, nothing, rows, merge=_pooled, keep=False
@@ -109,7 +111,7 @@ class Normal(Parametric):
         centred = family._terms(model, (links | {"loc": Location(0.0, se + scale)}, {}, None))
         starts = Starts(optimum[None, None], 0)
         objective = Objective(self._maximand(centred), pair, count)
-        return Plan(terms, context, objective, Reduced(pair, True), starts, None, self._checks())
+        return Setup(terms, context, objective, Reduced(pair, True), starts, None, self._checks())
 
 
 def _pooled(a: Tree, b: Tree) -> Tree:

@@ -8,7 +8,7 @@ from .._numerics.broadcasting import over_units
 from .._numerics.pytree import Array, Record, Tree
 from .._passes.units import Rows, resident
 from .._reduction.estimates import Pooled, located
-from .._reduction.summary import survey
+from .._reduction.summary import summarise_data
 from ..data import MultivariateNormalData
 from ..data.base import FAR_SDS, Data, ScaledData
 from ..dist import Discrete, Distribution, Mixture, Normal
@@ -19,7 +19,7 @@ from ._coverage import grid_status
 from ._grid import OnGrid, moved_to
 from ._links import Scale
 from ._vector_npmle import VectorNPMLE
-from ._weights import ComponentLikelihood, MixtureFamily, ModelLayout, Weighing
+from ._weights import ComponentLikelihood, MixtureFamily, ModelComponents, WeightsProblem
 
 
 class NPMLE(OnGrid, MixtureFamily):
@@ -50,37 +50,37 @@ class NPMLE(OnGrid, MixtureFamily):
     def _checks(self, model: Data) -> list[Check]:
         return []
 
-    def _layout(self, model: Data, rows: Rows, grid: Array) -> "_Atoms":
+    def _component_set(self, model: Data, rows: Rows, grid: Array) -> "_Atoms":
         return _Atoms._unchecked(model, grid)
 
     def _fit(self, data: Data, init: Tree, tol: Array, *, solver: MixtureSolver) -> Fitted:
         model, rows = data._model(), resident(data._rows())
         checks = self._checks(model)
-        seen = survey(data, rows)
-        grid, coarse, shares = self._grid(model, rows, seen)
-        valid = ~seen.invalid & passes([*checks, model._unsuitable(grid, "grid")])
-        weighing, layout = (
-            Weighing(model, rows, seen, solver, tol, valid),
-            self._layout(model, rows, grid),
+        summary = summarise_data(data, rows)
+        grid, coarse, shares = self._grid(model, rows, summary)
+        valid = ~summary.invalid & passes([*checks, model._unsuitable(grid, "grid")])
+        problem, component_set = (
+            WeightsProblem(model, rows, summary, solver, tol, valid),
+            self._component_set(model, rows, grid),
         )
         if isinstance(init, Distribution):
             init = moved_to(grid, *self._masses(init))  # type: ignore[misc]
         # Peaks of the gradient are found between neighbours, so the solver needs sorted atoms.
         order = xp.argsort(grid, stable=True)
         start = init[order] if init is not None and init.shape == grid.shape else init
-        outcome = weighing.solve(*layout._replace(grid=grid[order]).at(0.0)[:2], start)
+        outcome = problem.solve(*component_set._replace(grid=grid[order]).at(0.0)[:2], start)
         outcome = outcome._replace(weights=outcome.weights[xp.argsort(order)])
-        missed = weighing.missed(outcome, grid, layout.reach)
-        fault = grid_status(coarse, missed, seen.shortfall(model))
-        return weighing.fitted(outcome, layout, fault, shares)
+        missed = problem.missed(outcome, grid, component_set.reach)
+        fault = grid_status(coarse, missed, summary.shortfall(model))
+        return problem.fitted(outcome, component_set, fault, shares)
 
     def _objective(self, data: Data, context: Tree) -> tuple[WeightTerms, Rows]:
         model, rows = data._model(), data._rows()
         grid = self._regrown(model, rows, context)
-        return WeightTerms._unchecked(self._layout(model, rows, grid), None, None), rows
+        return WeightTerms._unchecked(self._component_set(model, rows, grid), None, None), rows
 
 
-class _Atoms(ModelLayout):
+class _Atoms(ModelComponents):
     grid: Array
 
     reach = property(lambda self: 0.0)
@@ -128,7 +128,7 @@ class SmoothNPMLE(NPMLE):
             return prior.components.loc + 0 * prior.weights, prior.weights
         return super()._masses(prior)
 
-    def _layout(self, model: Data, rows: Rows, grid: Array) -> "_Smoothed":
+    def _component_set(self, model: Data, rows: Rows, grid: Array) -> "_Smoothed":
         bandwidth = self.bandwidth
         if bandwidth is None and isinstance(model, ScaledData):
             pooled = Pooled.of(located(model, rows, model._domain))

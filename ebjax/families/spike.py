@@ -7,34 +7,34 @@ from .. import dist
 from .._numerics.arrays import Check
 from .._numerics.backend import xp
 from .._numerics.pytree import Array
-from .._reduction.estimates import Pilot
+from .._reduction.estimates import UnitEstimates
 from ..data import Data
 from ..dist.exponential import HalfLine
 from ..dist.law import Atom, Law
-from ..dist.mixture_law import blend
+from ..dist.mixture_law import mixed
 from ._links import Link, Location, OneSidedScale, Scale, Share
 from ._parametric import Parametric
 from ._terms import Values
 
-_SCALE_RUNGS = 16
+_SCALES = 16
 _SLAB_SHARES = 0.95, 0.6, 0.2
 # A spike can sit on any crowd of units, or on one precise unit.
 _CROWDS, _PRECISE_UNITS = 48, 16
 
 
-def _excess_sd(guide: Pilot, loc: Array, spread: Array) -> Array:
+def _excess_sd(rough: UnitEstimates, loc: Array, spread: Array) -> Array:
     """The sd about `loc` beyond the noise, weighing units as a prior of this `spread` would.
 
     It is at least its own standard error, since a fit can find signal as faint as that.
     """
-    signal = 1 / (1 + (guide.errors / spread) ** 2)
-    weights = guide.shares * signal
-    excess = (weights * (signal * ((guide.estimates - loc) / spread) ** 2 + signal - 1)) @ xp.ones(
-        len(guide.shares)
+    signal = 1 / (1 + (rough.errors / spread) ** 2)
+    weights = rough.shares * signal
+    excess = (weights * (signal * ((rough.estimates - loc) / spread) ** 2 + signal - 1)) @ xp.ones(
+        len(rough.shares)
     )
-    least = (guide.noise / spread) ** 2 * xp.where(guide.shares > 0, guide.shares, 1.0).min() ** 0.5
+    least = (rough.noise / spread) ** 2 * xp.where(rough.shares > 0, rough.shares, 1.0).min() ** 0.5
     return spread * xp.sqrt(
-        xp.maximum((excess / ((signal * signal) @ guide.shares))[:, None], least)
+        xp.maximum((excess / ((signal * signal) @ rough.shares))[:, None], least)
     )
 
 
@@ -53,7 +53,7 @@ class _SpikeAndSlab(Parametric):
         super().__init__(loc=loc, pi0=pi0, scale=scale)
 
     def _law(self, loc: Array, pi0: tuple[Array, Array], scale: Array) -> Law:
-        return blend(pi0, [Atom._unchecked(loc), self._slab._unchecked(loc, scale)._law()])
+        return mixed(pi0, [Atom._unchecked(loc), self._slab._unchecked(loc, scale)._law()])
 
     def _prior(self, loc: Array, pi0: tuple[Array, Array], scale: Array) -> dist.Mixture:
         components = dist.PointMass._unchecked(loc), self._slab._unchecked(loc, abs(scale))
@@ -65,21 +65,21 @@ class _SpikeAndSlab(Parametric):
             return None
         return {"loc": parts[0].loc, "pi0": prior.weights[0], "scale": parts[1].scale}
 
-    def _scaled_links(self, guide: Pilot) -> dict[str, Link]:
-        centre, scale = guide.centre(), self._links["scale"](unit=guide.noise)
-        return {"loc": Location(centre, guide.reach(centre)), "pi0": Share(0.5), "scale": scale}
+    def _scaled_links(self, rough: UnitEstimates) -> dict[str, Link]:
+        centre, scale = rough.centre(), self._links["scale"](unit=rough.noise)
+        return {"loc": Location(centre, rough.reach(centre)), "pi0": Share(0.5), "scale": scale}
 
-    def _candidates(self, guide: Pilot) -> Values:
-        """No slab, then a ladder of scales, and if `loc` is free, places for the spike."""
-        centre = guide.centre() if self.loc is None else self.loc
+    def _candidates(self, rough: UnitEstimates) -> Values:
+        """No slab, then a grid of scales, and if `loc` is free, places for the spike."""
+        centre = rough.centre() if self.loc is None else self.loc
         spreads, first = (
-            guide.spreads(centre, _SCALE_RUNGS)[:, None],
-            xp.arange(_SCALE_RUNGS)[:, None] == 0,
+            rough.spreads(centre, _SCALES)[:, None],
+            xp.arange(_SCALES)[:, None] == 0,
         )
         if self.pi0 is None:
             # Without a slab its scale is free, and one near the noise lets a faint slab show.
-            spreads = xp.where(first, guide.noise, spreads)
-            matching = xp.minimum((_excess_sd(guide, centre, spreads) / spreads) ** 2, 1.0)
+            spreads = xp.where(first, rough.noise, spreads)
+            matching = xp.minimum((_excess_sd(rough, centre, spreads) / spreads) ** 2, 1.0)
             share = xp.where(
                 first, 0.0, matching * xp.asarray([1.0, 0.2, 0.5][: 2 + (self.loc is None)])
             )
@@ -87,29 +87,29 @@ class _SpikeAndSlab(Parametric):
             share = 1 - self.pi0
         scale, loc = spreads / self._slab_size, centre
         if self.loc is None:
-            mean = guide.centre(xp.where(first, 0.0, spreads))
-            loc = xp.concatenate(xp.broadcast_arrays(mean, centre, guide.quantiles(0.5)), axis=1)
+            mean = rough.centre(xp.where(first, 0.0, spreads))
+            loc = xp.concatenate(xp.broadcast_arrays(mean, centre, rough.quantiles(0.5)), axis=1)
             loc -= self._slab_mean * share * scale * xp.asarray([1.0, 0.0, 0.0])
         elif self._slab_mean:
             # A one-sided slab far narrower than the noise still shows, by shifting the mean.
-            narrow, shift = xp.arange(_SCALE_RUNGS)[:, None] == 1, guide.centre() - self.loc
+            narrow, shift = xp.arange(_SCALES)[:, None] == 1, rough.centre() - self.loc
             narrow &= (shift > 0) & (shift < scale)
             scale, share = xp.where(narrow, shift, scale), xp.where(narrow, 1.0, share)
-        ladder = xp.broadcast_arrays(loc, share, scale)
+        scale_grid = xp.broadcast_arrays(loc, share, scale)
         if self.loc is None:
-            places = xp.broadcast_arrays(*self._places(guide))
-            ladder = [xp.concatenate(pair) for pair in zip(ladder, places, strict=True)]
-        return {"loc": ladder[0], "pi0": 1 - ladder[1], "scale": ladder[2]}
+            places = xp.broadcast_arrays(*self._places(rough))
+            scale_grid = [xp.concatenate(pair) for pair in zip(scale_grid, places, strict=True)]
+        return {"loc": scale_grid[0], "pi0": 1 - scale_grid[1], "scale": scale_grid[2]}
 
-    def _places(self, guide: Pilot) -> tuple[Array, Array, Array]:
+    def _places(self, rough: UnitEstimates) -> tuple[Array, Array, Array]:
         """Each with the scale that explains the rest of the data's spread about it."""
-        crowds = guide.quantiles(xp.linspace(1e-9, 1, _CROWDS))
-        precise = xp.argsort(guide.errors)[:_PRECISE_UNITS]
-        precise = xp.where(guide.shares[precise] > 0, guide.estimates[precise], crowds[0])
+        crowds = rough.quantiles(xp.linspace(1e-9, 1, _CROWDS))
+        precise = xp.argsort(rough.errors)[:_PRECISE_UNITS]
+        precise = xp.where(rough.shares[precise] > 0, rough.estimates[precise], crowds[0])
         loc = xp.sort(xp.concatenate([crowds, precise]))[:, None]
-        spread = guide.reach(guide.centre()) * xp.ones_like(loc)
+        spread = rough.reach(rough.centre()) * xp.ones_like(loc)
         for _ in range(3):
-            spread = _excess_sd(guide, loc, spread)
+            spread = _excess_sd(rough, loc, spread)
         shares = xp.asarray(_SLAB_SHARES) if self.pi0 is None else xp.full(3, 1 - self.pi0)
         return loc, shares, spread / xp.sqrt(xp.maximum(shares, 1e-4)) / self._slab_size
 

@@ -1,4 +1,4 @@
-"""Adaptive shrinkage: a spike and a ladder of ever wider components, all with one mode."""
+"""Adaptive shrinkage: a spike and a grid of ever wider components, all with one mode."""
 
 import math
 from typing import Any, ClassVar
@@ -10,9 +10,9 @@ from .._numerics.backend import is_eager, is_traced, xp
 from .._numerics.pytree import Array, Record, Tree
 from .._numerics.status import Status
 from .._passes.units import MANY_ROWS, Rows, resident
-from .._reduction.estimates import pilot
-from .._reduction.subsample import stand_ins
-from .._reduction.summary import survey
+from .._reduction.estimates import unit_estimates
+from .._reduction.subsample import compressed_rows
+from .._reduction.summary import summarise_data
 from ..data.base import Data
 from ..dist import Distribution, Mixture, Normal, Uniform
 from ..solvers import Newton
@@ -23,8 +23,8 @@ from ._base import Fitted
 from ._coverage import grid_status
 from ._grid import moved_to
 from ._links import Location, Scale
-from ._scale_grid import MAX_RUNGS, Extent, Ladder, NormalLadder, UniformLadder
-from ._weights import MixtureFamily, Weighing
+from ._scale_grid import MAX_SCALES, Extent, NormalScales, ScaleGrid, UniformScales
+from ._weights import MixtureFamily, WeightsProblem
 
 _MODE_LEVELS = 1e-9, 0.02, 0.07, 0.15, 0.25, 0.34, 0.42, 0.5, 0.58, 0.66, 0.75, 0.85, 0.93, 0.98, 1
 
@@ -34,16 +34,16 @@ class _AroundMode(MixtureFamily):
     scales: Array | None  # positive ones, if they were concrete
     extra_nulls: Array | None
 
-    _ladder: ClassVar[type[Ladder]]
+    _scale_grid: ClassVar[type[ScaleGrid]]
 
     def __init__(self, *, loc: Any, scales: Any = None, null_weight: Any = 1) -> None:
         loc = None if loc is None else as_number("loc", loc)
         weight = as_number("null_weight", null_weight)
         if scales is not None:
             scales = as_array("scales", scales, boolean=False)
-            if scales.ndim != 1 or not 1 <= len(scales) <= MAX_RUNGS:
+            if scales.ndim != 1 or not 1 <= len(scales) <= MAX_SCALES:
                 raise ValueError(
-                    f"scales has shape {scales.shape}; it needs from 1 to {MAX_RUNGS} values"
+                    f"scales has shape {scales.shape}; it needs from 1 to {MAX_SCALES} values"
                 )
         plain = not is_traced(weight) and weight == 1
         Record.__init__(self, loc=loc, scales=scales, extra_nulls=None if plain else weight - 1)
@@ -70,40 +70,47 @@ class _AroundMode(MixtureFamily):
     def _model_checks(self, model: Data) -> list[Check]:
         return [] if self.loc is None else [model._unsuitable(self.loc, "loc")]
 
-    def _layout(self, model: Data, rows: Rows, centre: Array) -> Ladder:
+    def _component_set(self, model: Data, rows: Rows, centre: Array) -> ScaleGrid:
         extent = Extent.of(model, rows, centre) if self.scales is None else None
-        return self._ladder._unchecked(model, self.loc, self.scales, extent, 0, None)
+        return self._scale_grid._unchecked(model, self.loc, self.scales, extent, 0, None)
 
     def _objective(self, data: Data, context: Tree) -> tuple[WeightTerms, Rows]:
         (centre, sized), rows = context, data._rows()
-        ladder = self._layout(data._model(), rows, centre)._replace(
-            rungs=sized.rungs, shown=sized.shown
+        scale_grid = self._component_set(data._model(), rows, centre)._replace(
+            count=sized.count, shown=sized.shown
         )
-        return WeightTerms._unchecked(ladder, self.extra_nulls, None), rows
+        return WeightTerms._unchecked(scale_grid, self.extra_nulls, None), rows
 
-    def _solve(self, weighing: Weighing, ladder: Ladder, loc: Array, init: Tree) -> driver.Outcome:
-        likelihood, (values, live), null = ladder.at(loc)
+    def _solve(
+        self, problem: WeightsProblem, scale_grid: ScaleGrid, loc: Array, init: Tree
+    ) -> driver.Outcome:
+        likelihood, (values, live), null = scale_grid.at(loc)
         if isinstance(init, Distribution):
             init = moved_to(values, *self._masses(init))  # type: ignore[misc]
         elif init is not None and is_eager() and init.shape == (live.sum(),):
             init = moved_to(values, values[live], init)
-        return weighing.solve(likelihood, (values, live), init, null, self.extra_nulls)
+        return problem.solve(likelihood, (values, live), init, null, self.extra_nulls)
 
     def _find_mode(
-        self, weighing: Weighing, ladder: Ladder, sample: Rows, places: Array, init: Tree
+        self,
+        problem: WeightsProblem,
+        scale_grid: ScaleGrid,
+        sample: Rows,
+        places: Array,
+        init: Tree,
     ) -> tuple[Array, driver.Outcome]:
-        tol, total = weighing.tol, weighing.seen.total_weight
+        tol, total = problem.tol, problem.summary.total_weight
 
-        def at(weighing: Weighing, loc: Array, init: Tree = None) -> Tree:
-            outcome = self._solve(weighing, ladder, loc, init)
-            slope = ladder.slope(weighing.rows, loc, outcome.weights)
+        def at(problem: WeightsProblem, loc: Array, init: Tree = None) -> Tree:
+            outcome = self._solve(problem, scale_grid, loc, init)
+            slope = scale_grid.slope(problem.rows, loc, outcome.weights)
             return outcome.log_likelihood / total, slope / total, outcome
 
-        search = weighing._replace(rows=sample, solver=Newton(), tol=xp.asarray(1e-9))
+        search = problem._replace(rows=sample, solver=Newton(), tol=xp.asarray(1e-9))
         loc, bend = profile.scan(lambda loc: at(search, loc)[:2], places)
-        aim = tol / 2 if weighing.rows.size >= MANY_ROWS else xp.minimum(tol / 2, 1e-16)
-        blank = driver.failure(Status.INVALID_INPUT, len(ladder.at(loc)[1][0]))
-        exact, ends = weighing._replace(tol=tol / 2), weighing.model._domain
+        aim = tol / 2 if problem.rows.size >= MANY_ROWS else xp.minimum(tol / 2, 1e-16)
+        blank = driver.failure(Status.INVALID_INPUT, len(scale_grid.at(loc)[1][0]))
+        exact, ends = problem._replace(tol=tol / 2), problem.model._domain
         loc, gap, outcome = profile.polish(
             lambda loc: at(exact, loc, init), loc, bend, ends, aim, blank
         )
@@ -114,36 +121,40 @@ class _AroundMode(MixtureFamily):
     def _fit(self, data: Data, init: Tree, tol: Array, *, solver: MixtureSolver) -> Fitted:
         model, rows = data._model(), resident(data._rows())
         checks = self._checks() + self._model_checks(model)
-        seen = survey(data, rows)
-        weighing = Weighing(model, rows, seen, solver, tol, ~seen.invalid & passes(checks))
+        summary = summarise_data(data, rows)
+        problem = WeightsProblem(
+            model, rows, summary, solver, tol, ~summary.invalid & passes(checks)
+        )
         if self.loc is None:
-            sample = stand_ins(model, rows, seen).sample.rows
-            places = pilot(model, sample, model._domain).quantiles(xp.asarray(_MODE_LEVELS))
+            sample = compressed_rows(model, rows, summary).sample.rows
+            places = unit_estimates(model, sample, model._domain).quantiles(
+                xp.asarray(_MODE_LEVELS)
+            )
         else:
             places = self.loc[None]
         centre = places[len(places) // 2]
-        ladder, coarse = self._layout(model, rows, centre).sized_for(places)
+        scale_grid, coarse = self._component_set(model, rows, centre).sized_for(places)
         if self.loc is None:
-            loc, outcome = self._find_mode(weighing, ladder, sample, places, init)
+            loc, outcome = self._find_mode(problem, scale_grid, sample, places, init)
         else:
-            loc, outcome = self.loc, self._solve(weighing, ladder, self.loc, init)
+            loc, outcome = self.loc, self._solve(problem, scale_grid, self.loc, init)
 
-        _, (_, live), null = ladder.at(loc)
+        _, (_, live), null = scale_grid.at(loc)
         if self.extra_nulls is not None:
             penalty = self.extra_nulls * xp.log(outcome.weights[null])
             total = outcome.log_likelihood - xp.where(self.extra_nulls > 0, penalty, 0.0)
             outcome = outcome._replace(log_likelihood=total)
         missed = False  # Default scales reach every unit, however low its density.
         if self.scales is not None:
-            reach = ladder.widths * self.scales.max(initial=0.0)
-            missed = weighing.missed(outcome, xp.asarray(loc)[None], reach)
+            reach = scale_grid.widths * self.scales.max(initial=0.0)
+            missed = problem.missed(outcome, xp.asarray(loc)[None], reach)
         fault = grid_status(
-            coarse, missed, seen.shortfall(model) if self.loc is None else Status.OK
+            coarse, missed, summary.shortfall(model) if self.loc is None else Status.OK
         )
-        ladder = ladder._replace(shown=np.flatnonzero(live) if is_eager() else None)
-        context = centre, ladder._replace(model=None, loc=None, scales=None, extent=None)
+        scale_grid = scale_grid._replace(shown=np.flatnonzero(live) if is_eager() else None)
+        context = centre, scale_grid._replace(model=None, loc=None, scales=None, extent=None)
         movable = (self.loc is None) & (loc > model._domain[0]) & (loc < model._domain[1])
-        return weighing.fitted(outcome, ladder, fault, context, place=loc, movable=movable)
+        return problem.fitted(outcome, scale_grid, fault, context, place=loc, movable=movable)
 
 
 class ScaleMixture(_AroundMode):
@@ -155,7 +166,7 @@ class ScaleMixture(_AroundMode):
     uses 10. The fitted prior is a `Mixture` of normals, the first of which is the spike.
     """
 
-    _ladder = NormalLadder
+    _scale_grid = NormalScales
 
     def _model_checks(self, model: Data) -> list[Check]:
         model._check_support(self)
@@ -175,7 +186,7 @@ class Unimodal(_AroundMode):
     from the widest on the left, through the spike, to the widest on the right.
     """
 
-    _ladder = UniformLadder
+    _scale_grid = UniformScales
 
     def _masses(self, prior: Any) -> tuple[Array, Array] | None:
         if isinstance(prior, Mixture) and isinstance(parts := prior.components, Uniform):

@@ -11,7 +11,7 @@ from .._numerics.pytree import Array
 from ..bayes.mapping import core_of
 from ..dist import Conditional, Discrete, Distribution, ScaledInvChi2, Trended
 from ..dist.law import Law
-from ..dist.mixture_law import Blend, groups_of
+from ..dist.mixture_law import MixtureLaw, groups_of
 from .axes import BLUE, ORANGE, View, axes, legend, quantiles
 from .inputs import checked_prior, evenly, prior_at
 
@@ -70,7 +70,7 @@ def prior(fit_or_prior: Any, ax: Axes | None = None) -> Axes:
 
 @portable
 def _atoms(law: Law, _: None, __: None) -> Array:
-    return xp.stack(xp.broadcast_arrays(*Blend._unchecked(groups_of(law))._atoms()))
+    return xp.stack(xp.broadcast_arrays(*MixtureLaw._unchecked(groups_of(law))._atoms()))
 
 
 class _Average:

@@ -16,7 +16,7 @@ from ...dist.base import moments
 from .lattice import condense
 from .pooling import pooled
 from .threshold import top_chances
-from .units import Cohort
+from .units import RankedUnits
 
 
 def expected_ranks(prior: Any, data: Data, *, largest: bool = True) -> Array:
@@ -64,7 +64,7 @@ def _checked(prior: Any, data: Any, largest: Any) -> Distribution:
     return prior
 
 
-def _cohort(prior: Distribution, data: Data) -> Cohort:
+def _units(prior: Distribution, data: Data) -> RankedUnits:
     prior, data = fetch((prior, data))
     # This raises or warns for any unit without a sound posterior, by its row in the input.
     summarise(prior, data, None, None, summary=moments)
@@ -72,36 +72,36 @@ def _cohort(prior: Distribution, data: Data) -> Cohort:
         # Such a unit lies off the atoms, so the posteriors share none.
         prior = Mixture._unchecked(prior.weights, PointMass._unchecked(prior.atoms))
     weights = np.ones(()) if data.weights is None else np.nan_to_num(data.weights)
-    return Cohort(prior, data, np.broadcast_to(weights, len(data)))
+    return RankedUnits(prior, data, np.broadcast_to(weights, len(data)))
 
 
 def _ranks(prior: Distribution, data: Data, *, largest: bool) -> Array:
-    cohort = _cohort(prior, data)
-    if not cohort.size:
+    units = _units(prior, data)
+    if not units.size:
         return np.zeros(0)
-    if cohort.shares_atoms:
-        above = pooled(cohort).outranking()
+    if units.shares_atoms:
+        above = pooled(units).outranking()
     else:
-        condensed = condense(cohort)
-        above = condensed.expand(pooled(condensed.cohort).outranking())
+        condensed = condense(units)
+        above = condensed.expand(pooled(condensed.units).outranking())
     # The pool holds the unit itself, and a draw from it outranks another half of the time.
-    itself = np.minimum(cohort.weights, 1.0)
-    others = cohort.weights.sum() - itself
+    itself = np.minimum(units.weights, 1.0)
+    others = units.weights.sum() - itself
     above = np.clip(above - itself / 2, 0.0, others)
     return 1 + (above if largest else others - above)
 
 
 def _top(prior: Distribution, data: Data, *, k: int, largest: bool) -> Array:
-    cohort = _cohort(prior, data)
-    weights = cohort.weights
+    units = _units(prior, data)
+    weights = units.weights
     assured = np.ceil(weights).sum() - (weights > 0) < k
     if assured.all():
-        return np.ones(cohort.size)
-    condensed = condense(cohort)
+        return np.ones(units.size)
+    condensed = condense(units)
     # A fraction of a unit would be there by chance, and add to the variance of a count.
-    lattice, rest = np.split(condensed.cohort.weights, [condensed.points])
+    lattice, rest = np.split(condensed.units.weights, [condensed.points])
     whole = np.append(np.diff(np.round(np.cumsum(lattice)), prepend=0.0), rest)
-    chances = condensed.expand(top_chances(condensed.cohort._replace(weights=whole), k, largest))
+    chances = condensed.expand(top_chances(condensed.units._replace(weights=whole), k, largest))
     doubt = chances * (1 - chances)
     if (weights == np.floor(weights)).all() and (total := weights @ doubt) > 0:
         # The total is known to be k, and a small common shift in log odds restores it.

@@ -23,7 +23,7 @@ def _located(chances: Array) -> tuple[Array, Array]:
     return side * (_STEPS + 1) + step, (position - step * step) / (2 * step + 1)
 
 
-class Tally:
+class PoissonBinomial:
     """A row of weight w is floor(w) units, and one more with the fraction left as its chance."""
 
     def __init__(self, thresholds: int) -> None:
@@ -68,6 +68,6 @@ class Tally:
 
 
 def leaving_out(table: Array, chances: Array) -> Array:
-    """The entries of `Tally.fewer_than` for units with these chances, of shape (n, K)."""
+    """The entries of `PoissonBinomial.fewer_than` for units with these chances, of shape (n, K)."""
     (cell, share), flat = _located(chances), table.ravel()
     return flat[cell] * (1 - share) + flat[cell + 1] * share

@@ -19,7 +19,7 @@ from ...bayes.mapping import for_each_unit
 from ...dist import Discrete
 from ...dist.law import Atom, Law
 from ...dist.mixture_law import Group, groups_of
-from .units import Cohort
+from .units import RankedUnits
 
 # Histograms span this many standard deviations of a normal posterior each way.
 _REACH = 5.0
@@ -30,7 +30,7 @@ _KNOTS = 2**21
 _NARROWEST = 1e-11
 
 
-class Pool(NamedTuple):
+class PooledPosterior(NamedTuple):
     """How many units are expected on each of the increasing `knots`, and between neighbours."""
 
     knots: Array
@@ -42,30 +42,30 @@ class Pool(NamedTuple):
         return np.append(np.cumsum((self.on[1:] + self.between)[::-1])[::-1], 0.0)
 
 
-def pooled(cohort: Cohort) -> "_Atoms | _Histograms":
-    return _Atoms(cohort) if cohort.shares_atoms else _Histograms(cohort)
+def pooled(units: RankedUnits) -> "_Atoms | _Histograms":
+    return _Atoms(units) if units.shares_atoms else _Histograms(units)
 
 
 class _Atoms:
     """For a discrete prior that all units share."""
 
-    def __init__(self, cohort: Cohort) -> None:
-        prior = cohort.prior
+    def __init__(self, units: RankedUnits) -> None:
+        prior = units.prior
         assert isinstance(prior, Discrete)
         atoms, index = np.unique(prior.atoms[prior.weights > 0], return_inverse=True)
         self._spare = 0, round_up(len(atoms), 16) - len(atoms)
         weights = np.pad(np.bincount(index, prior.weights[prior.weights > 0]), self._spare)
         prior = Discrete._unchecked(np.pad(atoms, self._spare, "edge"), weights)
-        self._cohort = cohort._replace(prior=prior)
+        self._units = units._replace(prior=prior)
         on = np.zeros(len(atoms))
-        for rows, masses in self._cohort.stretches(_masses, None, len(weights), 0):
-            on += np.einsum("i,ij->j", cohort.weights[rows], masses[:, : len(atoms)])
-        self.pool = Pool(atoms, on, np.zeros(len(atoms) - 1))
+        for rows, masses in self._units.stretches(_masses, None, len(weights), 0):
+            on += np.einsum("i,ij->j", units.weights[rows], masses[:, : len(atoms)])
+        self.pooled_posterior = PooledPosterior(atoms, on, np.zeros(len(atoms) - 1))
 
     def outranking(self) -> Array:
         """For each row, the expected number of units above it, with ties counting half."""
-        table = np.pad(self.pool.above() + self.pool.on / 2, self._spare)
-        return for_each_unit(_average, *self._cohort[:2], None, table).values
+        table = np.pad(self.pooled_posterior.above() + self.pooled_posterior.on / 2, self._spare)
+        return for_each_unit(_average, *self._units[:2], None, table).values
 
 
 @portable
@@ -110,9 +110,9 @@ class _Bins(NamedTuple):
 class _Histograms:
     """For any prior."""
 
-    def __init__(self, cohort: Cohort) -> None:
-        self._cohort, self._breadth = cohort, cohort.breadth()
-        components = cohort.size * self._breadth[0]
+    def __init__(self, units: RankedUnits) -> None:
+        self._units, self._breadth = units, units.breadth()
+        components = units.size * self._breadth[0]
         bins = 128 if components <= 2**12 else 48 if components <= 2**14 else 24
         z, step = np.linspace(-_REACH, _REACH, bins + 1, retstep=True)
         self._shares = np.diff([0.0, *_normal_cdf(z[1:-1]), 1.0])
@@ -120,10 +120,10 @@ class _Histograms:
         self._levels = _normal_cdf(z / math.sqrt(1 + step**2 / 6))
 
         every = -(-components * (bins + 1) // _KNOTS)
-        sample = list(self._components(cohort if every == 1 else self._sample(every)))
+        sample = list(self._components(units if every == 1 else self._sample(every)))
         edges = [part.edges.ravel() for part in sample]
         if every > 1:  # These give each precise unit a knot of its own.
-            edges.append(for_each_unit(_mean, *cohort[:2]).values)
+            edges.append(for_each_unit(_mean, *units[:2]).values)
         knots, index = np.unique(np.concatenate(edges), return_inverse=True)
         self._knots, self._kept = knots[np.isfinite(knots)], None
         if every == 1:
@@ -132,20 +132,20 @@ class _Histograms:
             self._kept = [part._replace(edges=at.reshape(part.edges.shape)) for part, at in pairs]
         # No bin crosses a gap wider than itself. Closing these up keeps an outlier from costing
         # the others their digits.
-        domain = cohort.data._domain
+        domain = units.data._domain
         widest = max(np.diff(_straightened(part.edges, domain)).max(initial=0) for part in sample)
         gaps = np.minimum(np.diff(_straightened(self._knots, domain)), widest)
         self._places = np.append(0.0, np.cumsum(gaps))
         self._narrowest = _NARROWEST * self._places[-1]
-        self.pool = self._summed()
+        self.pooled_posterior = self._summed()
 
-    def _sample(self, every: int) -> Cohort:
-        size = self._cohort.size
-        return self._cohort.take(np.random.default_rng(0).permutation(size)[: size // every + 1])
+    def _sample(self, every: int) -> RankedUnits:
+        size = self._units.size
+        return self._units.take(np.random.default_rng(0).permutation(size)[: size // every + 1])
 
-    def _components(self, cohort: Cohort) -> Iterator[_Bins]:
+    def _components(self, units: RankedUnits) -> Iterator[_Bins]:
         held, width = (len(self._levels) * count for count in self._breadth)
-        for rows, groups in cohort.stretches(_quantiles, self._levels, held, width):
+        for rows, groups in units.stretches(_quantiles, self._levels, held, width):
             for weights, edges in groups:
                 weights = weights.reshape(len(weights), -1)
                 row, column = np.nonzero(weights > _NEGLIGIBLE)
@@ -162,28 +162,28 @@ class _Histograms:
 
     def _bins(self) -> Iterator[Tree]:
         """Components, with the share of each bin and the reciprocal of its width: 0 for an atom."""
-        for part in self._kept or map(self._snapped, self._components(self._cohort)):
+        for part in self._kept or map(self._snapped, self._components(self._units)):
             widths = np.diff(self._places[part.edges])
             shares = self._shares if widths.shape[1] > 1 else np.ones(1)
             yield part, shares, np.where(widths > self._narrowest, 1 / widths, 0.0)
 
-    def _summed(self) -> Pool:
+    def _summed(self) -> PooledPosterior:
         on, rises = np.zeros((2, len(self._knots)))
         for (rows, weights, edges), shares, per_width in self._bins():
-            masses = (self._cohort.weights[rows] * weights)[:, None] * shares
+            masses = (self._units.weights[rows] * weights)[:, None] * shares
             flat = per_width == 0
             np.add.at(on, edges[:, :-1][flat], masses[flat])
             steps = np.diff(masses * per_width, prepend=0.0, append=0.0)
             np.add.at(rises, edges.ravel(), steps.ravel())
         density = np.maximum(np.cumsum(rises[:-1]), 0.0)
-        return Pool(self._knots, on, density * np.diff(self._places))
+        return PooledPosterior(self._knots, on, density * np.diff(self._places))
 
     def outranking(self) -> Array:
         """For each row, the expected number of units above it, with ties counting half."""
-        above, (_, on, between) = self.pool.above(), self.pool
+        above, (_, on, between) = self.pooled_posterior.above(), self.pooled_posterior
         slices = (above[:-1] - between / 2) * np.diff(self._places)
         area, middle = np.append(np.cumsum(slices[::-1])[::-1], 0.0), above + on / 2
-        counts = np.zeros(self._cohort.size)
+        counts = np.zeros(self._units.size)
         for (rows, weights, edges), shares, per_width in self._bins():
             ends = middle[edges]
             # The count falls across a bin, which bounds what cancellation can do to its average.

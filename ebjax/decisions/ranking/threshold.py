@@ -14,9 +14,9 @@ from ..._numerics.backend import xp
 from ..._numerics.broadcasting import over_points
 from ..._numerics.pytree import Array
 from ...dist.law import Law
-from .poisson_binomial import Tally, leaving_out
-from .pooling import Pool, pooled
-from .units import Cohort
+from .poisson_binomial import PoissonBinomial, leaving_out
+from .pooling import PooledPosterior, pooled
+from .units import RankedUnits
 
 _ROUNDS = 8
 # The threshold's distribution is followed this far into each tail.
@@ -39,13 +39,15 @@ class _Passing:
 class _Line:
     """Positions from worst to best. Each knot of a pool and each gap between two has length 1."""
 
-    def __init__(self, pool: Pool, largest: bool) -> None:
-        first, last = pool.knots[[0, -1]]
+    def __init__(self, pooled_posterior: PooledPosterior, largest: bool) -> None:
+        first, last = pooled_posterior.knots[[0, -1]]
         margin = last - first
-        self._theta = np.repeat(np.concatenate([[first - margin], pool.knots, [last + margin]]), 2)
+        self._theta = np.repeat(
+            np.concatenate([[first - margin], pooled_posterior.knots, [last + margin]]), 2
+        )
         self._theta, self._largest = self._theta[1:-1], largest
         masses = np.zeros(len(self._theta) - 1)
-        masses[1::2], masses[2:-1:2] = pool.on, pool.between
+        masses[1::2], masses[2:-1:2] = pooled_posterior.on, pooled_posterior.between
         self.length = len(masses)
         # The expected number of units within each whole distance of the best end.
         self._passing = np.append(0.0, np.cumsum(masses[::-1] if largest else masses))
@@ -72,22 +74,22 @@ def _progress(table: Array) -> Array:
     return (cdfs**0.25 - (1 - cdfs) ** 0.25).sum(axis=1)
 
 
-def top_chances(cohort: Cohort, k: int, largest: bool) -> Array:
-    line, count = _Line(pooled(cohort).pool, largest), 256 if cohort.size <= 2**11 else 64
-    width = count * cohort.breadth()[1]
+def top_chances(units: RankedUnits, k: int, largest: bool) -> Array:
+    line, count = _Line(pooled(units).pooled_posterior, largest), 256 if units.size <= 2**11 else 64
+    width = count * units.breadth()[1]
 
     def chances(positions: Array) -> Iterator[tuple[slice, Array]]:
-        return cohort.stretches(_Passing(largest), line.points(positions), 4 * count, width)
+        return units.stretches(_Passing(largest), line.points(positions), 4 * count, width)
 
     # A count's square root has a standard deviation of at most about 1/2.
     roots = np.linspace(np.sqrt(k) + 3.5, max(np.sqrt(k) - 3.5, 0.0), count - 2)
     following = np.concatenate([[0.0], line.passed_by(roots**2), [line.length]])
     tried, reached = np.zeros((2, 0))
     for _ in range(_ROUNDS):
-        positions, tally = following, Tally(count)
+        positions, passing_count = following, PoissonBinomial(count)
         for rows, passing in chances(positions):
-            tally.add(passing, cohort.weights[rows])
-        table = tally.fewer_than(k)
+            passing_count.add(passing, units.weights[rows])
+        table = passing_count.fewer_than(k)
         progress = _progress(table)
         tried, first = np.unique(np.append(tried, positions), return_index=True)
         reached = np.maximum.accumulate(np.append(reached, progress)[first])
@@ -96,9 +98,9 @@ def top_chances(cohort: Cohort, k: int, largest: bool) -> Array:
             break
         following = np.interp(np.linspace(low + 1e-3, high - 1e-3, count), reached, tried)
 
-    result = np.empty(cohort.size)
+    result = np.empty(units.size)
     for rows, passing in chances(positions):
-        enough = leaving_out(table, passing * np.minimum(cohort.weights[rows], 1.0)[:, None])
+        enough = leaving_out(table, passing * np.minimum(units.weights[rows], 1.0)[:, None])
         inner = (passing[:, :-1] - passing[:, 1:]) * (enough[:, :-1] + enough[:, 1:]) / 2
         # Before the first point the cdf is flat if there are too few others, and else falls to 0.
         before = np.where(enough[:, 0] > 100 * _TAIL, enough[:, 0], 0.0) * (1 - passing[:, 0])

@@ -20,7 +20,7 @@ _STRETCH = 2**21
 _INCOMPLETE_COST = 16
 
 
-class Cohort(NamedTuple):
+class RankedUnits(NamedTuple):
     """Valid rows on the host, each standing for `weights` units."""
 
     prior: Distribution
@@ -39,12 +39,12 @@ class Cohort(NamedTuple):
     def shares_atoms(self) -> bool:
         return isinstance(self.prior, Discrete) and self.shares_prior
 
-    def take(self, rows: Array | slice) -> "Cohort":
+    def take(self, rows: Array | slice) -> "RankedUnits":
         prior = self.prior
         if prior._units() is not None:
             common, own = prior._split()
             prior = common._joined([leaf[rows] for leaf in own])
-        return Cohort(prior, self.data._take(rows), self.weights[rows])
+        return RankedUnits(prior, self.data._take(rows), self.weights[rows])
 
     def breadth(self) -> tuple[int, int]:
         """About how many components a posterior has, and how many values they cost."""

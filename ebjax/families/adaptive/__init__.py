@@ -12,7 +12,7 @@ from ..._numerics.pytree import Array, Tree
 from ..._numerics.staging import branch, fetch
 from ..._numerics.status import Status
 from ..._passes.units import Rows, resident
-from ..._reduction.summary import Survey, survey
+from ..._reduction.summary import DataSummary, summarise_data
 from ..._special.quadrature import frozen_unless
 from ...bayes.mapping import total_log_marginal
 from ...data.base import Data, ScaledData
@@ -81,14 +81,19 @@ def _no_standard_errors() -> Tree:
 
 
 def _found(
-    data: Any, rows: Rows, seen: Survey, conjugate: Conjugate, used: tuple[int, ...], *options: Any
+    data: Any,
+    rows: Rows,
+    summary: DataSummary,
+    conjugate: Conjugate,
+    used: tuple[int, ...],
+    *options: Any,
 ) -> Found:
     model = data._model()
     binnable = isinstance(model, ScaledData) and not any(map(np.ndim, data.columns[2:]))
     binnable = binnable and rows.size > MOST_DIRECT_ROWS
 
     def from_cells() -> Found:
-        units = Units.of(model, conjugate, binned(model, rows, seen))
+        units = Units.of(model, conjugate, binned(model, rows, summary))
         width = data.covariates.shape[1] if used else 0
         return best(units, *trend_of(units, xp.zeros((len(units.counts), width))), *options)
 
@@ -135,24 +140,26 @@ def estimate(
 ) -> Tree:
     """The prior, parameters, log-likelihood, report and evidence. Only `used` covariates count."""
     tol, kind = fetch(tol), CONJUGATES[conjugate]
-    seen = survey(constant(data), constant(resident(data._rows())), constants=False)
-    sizes = xp.stack([-seen.low, seen.high, seen.widest, 1 / seen.finest])
+    summary = summarise_data(constant(data), constant(resident(data._rows())), constants=False)
+    sizes = xp.stack([-summary.low, summary.high, summary.widest, 1 / summary.finest])
     if is_eager() and sizes.max() > _LARGEST:
         raise Unavailable(
             "data: an estimate or a standard error is beyond 1e±140, the limit of the adaptive "
             "prior; rescale the data, or use families.NPMLE() and its posterior"
         )
-    valid = ~seen.invalid & (tol >= 0) & (sizes.max() <= _LARGEST)
+    valid = ~summary.invalid & (tol >= 0) & (sizes.max() <= _LARGEST)
     if not is_eager():  # The NaN of a failed fit must not reach inputs shared with other fits.
         data = frozen_unless(valid, data)
-    rows, units = resident(data._rows()), seen.total_weight
-    found = _found(data, rows, seen, kind, used, 1e-3 * tol * units, max_steps)
+    rows, units = resident(data._rows()), summary.total_weight
+    found = _found(data, rows, summary, kind, used, 1e-3 * tol * units, max_steps)
     prior, gap, steps = _prior(data, kind, found, used), found.average.gap, found.average.steps
     progress.begin("exact pass", rows.size)
     results = prior, _parameters(data, kind, found, used), total_log_marginal(prior, data)
     results = jax.tree.map(lambda leaf: xp.where(valid, leaf, xp.nan), results)
     converged = valid & (gap <= tol * units)
-    status = xp.where(converged, seen.shortfall(data), Newton(max_steps)._status(converged, steps))
+    status = xp.where(
+        converged, summary.shortfall(data), Newton(max_steps)._status(converged, steps)
+    )
     status = xp.where(valid, status, Status.INVALID_INPUT)
-    report = Report(constant(gap), converged, status, steps, units=units, noise=seen.noise)
+    report = Report(constant(gap), converged, status, steps, units=units, noise=summary.noise)
     return *results, report, found.average.evidence

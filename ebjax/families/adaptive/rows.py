@@ -12,11 +12,11 @@ from ..._numerics.devices import by_unit, kept_whole
 from ..._numerics.executor import portable
 from ..._numerics.pytree import Array, Tree
 from ..._numerics.staging import fetch
-from ..._passes.units import Rows, evenly_spread, fold_units, overview
+from ..._passes.units import Rows, evenly_spread, fold_units, local_sample
 from ..._reduction.cells import PHASE, Cells, added, moment_matched_rows
 from ..._reduction.estimates import located
 from ..._reduction.subsample import usable_weights
-from ..._reduction.summary import Survey
+from ..._reduction.summary import DataSummary
 from ..._reduction.weighted_sample import Sample
 from ..._special.elementary import exp, log
 from ...data.base import Data, ScaledData
@@ -74,28 +74,28 @@ def _add_cells(shared: Tree, sums: Array, block: Rows) -> tuple[Array, None]:
     return added(sums, (level.astype(int) + _LEVELS // 2) * _PLACES + place, terms), None
 
 
-def _layout(model: ScaledData, rows: Rows, seen: Survey) -> Tree:
+def _layout(model: ScaledData, rows: Rows, summary: DataSummary) -> Tree:
     """Edges from a sample, and more in equal ratios out to the extremes that it may miss."""
     some = kept_whole(evenly_spread(rows, 4 * MOST_DIRECT_ROWS))
     estimates, _, weights = fetch(located(model, some, model._domain))
-    positions = xp.where(weights > 0, model._to_scale(estimates), seen.low)
+    positions = xp.where(weights > 0, model._to_scale(estimates), summary.low)
     weights = weights + 1e-300
-    typical, origin = seen.noise, slice_means(positions, weights, np.array([0.49, 0.51]))[0]
+    typical, origin = summary.noise, slice_means(positions, weights, np.array([0.49, 0.51]))[0]
     outer = [
         origin + side * typical * xp.sinh(xp.arcsinh(distance / typical) * share)
-        for side, distance in [(-1, origin - seen.low), (1, seen.high - origin)]
+        for side, distance in [(-1, origin - summary.low), (1, summary.high - origin)]
         for share in [np.arange(0.5, _OUTER_EDGES) / _OUTER_EDGES]
     ]
     inner = knots(positions, weights, some.size, typical, _PLACES - 1 - 2 * _OUTER_EDGES)
-    reach = xp.log(xp.maximum(seen.widest / typical, typical / seen.finest))
+    reach = xp.log(xp.maximum(summary.widest / typical, typical / summary.finest))
     bend = xp.maximum(3 * _WIDTH, reach / np.sinh(_LEVELS / 6))
     reference = origin * (model._domain[0] == -np.inf)
     return xp.sort(xp.concatenate([inner, *outer])), origin, typical, bend, reference
 
 
-def binned(model: ScaledData, rows: Rows, seen: Survey) -> Rows:
+def binned(model: ScaledData, rows: Rows, summary: DataSummary) -> Rows:
     """At most four rows for each cell. Columns after the second must be constant."""
-    layout = _layout(model, constant(rows), seen)
+    layout = _layout(model, constant(rows), summary)
     progress.begin("compressing", rows.size)
     empty = xp.zeros((_LEVELS * _PLACES, 6))
     sums = fold_units(_add_cells, (model, *layout), empty, rows, merge=operator.add, keep=False)[0]
@@ -123,7 +123,7 @@ def sample(data: Data, rows: Rows, used: tuple[int, ...]) -> tuple[Rows, Array]:
     else:
         # Rows are drawn by weight, so that the sample is not spent on those that are left out.
         both = both._replace(weights=usable_weights(data._model(), rows))
-        both = kept_whole(fetch(overview(both, size if by_unit(rows) else PIECE)))
+        both = kept_whole(fetch(local_sample(both, size if by_unit(rows) else PIECE)))
         drawn = Sample.of(constant(both.weights), size)
         (columns, covariates), weights = drawn.rows(both)
         # A row that is there by chance counts as one unit.

@@ -1,4 +1,4 @@
-"""Mixture weights on many points: solve on a shortlist of them, and let exact passes renew it."""
+"""Mixture weights on many points: solve on some active columns, which exact passes renew."""
 
 from collections.abc import Callable
 
@@ -11,11 +11,11 @@ from .em import iterate_em
 from .neighbours import outranked
 from .problem import Problem, Solution, Start
 
-SHORTLIST = 1024
-# Keeps the gradient finite at points near a unit that the shortlist missed.
+ACTIVE_COLUMNS = 1024
+# Keeps the gradient finite at points near a unit that the active columns missed.
 _FLOOR = 1e-100
 _UNIFORM_SHARE = 1e-3
-# The share of the last gap that a round aims for, since its shortlist is soon out of date.
+# The share of the last gap that a round aims for, since its columns are soon out of date.
 _CONTRACTION = 0.1
 
 # solve(problem, start, steps so far, tol)
@@ -26,11 +26,11 @@ def _shortlist(problem: Problem, weights: np.ndarray, gradient: np.ndarray) -> n
     """The support, the gradient's peaks, and then the points that come nearest to being peaks."""
     rank = outranked(gradient, problem.positions)
     needed = (weights > 0) | ((rank == 0) & (gradient > 1))
-    size = round_up(3 * int(needed.sum()), SHORTLIST)
+    size = round_up(3 * int(needed.sum()), ACTIVE_COLUMNS)
     return np.sort(np.lexsort((-gradient, rank + 4 * (gradient < 1), ~needed))[:size])
 
 
-def sieve(
+def generate_columns(
     solve: Solve, problem: Problem, start: Start, steps: Array, tol: Array, max_steps: int
 ) -> Solution:
     """Eager only. The evaluation returned is of all points, so it is the certificate."""
@@ -39,7 +39,7 @@ def sieve(
     best, setbacks = Solution(start.weights, at, steps), 0
     while np.isfinite(at.value) and steps < max_steps and setbacks < 3:
         index = _shortlist(problem, weights, at.gradient)
-        if 2 * len(index) > problem.width:  # Too many points stand alone for a shortlist to help.
+        if 2 * len(index) > problem.width:  # Too many points stand alone for a subset to help.
             return solve(problem, start, steps, tol)
         held, positions = weights[index], np.asarray(problem.positions)[index]
         few = problem._replace(components=problem.components[index], positions=positions)

@@ -19,7 +19,7 @@ from .em import EM
 from .newton import Newton
 from .problem import MixtureSolver, Problem
 from .representatives import by_members
-from .weight_terms import Layout, WeightTerms, weight_optimum
+from .weight_terms import ComponentSet, WeightTerms, weight_optimum
 
 
 class MixtureFit(Record):
@@ -42,7 +42,7 @@ class _Lookup(Record):
         return counts, where(counts[:, None] > 0, block.columns[:, index], 0.0)
 
 
-class _Columns(Layout):
+class _Columns(ComponentSet):
     _static = ("width",)
     width: int
 

@@ -10,7 +10,7 @@ from ..._numerics.backend import is_eager, xp
 from ..._numerics.pytree import Array
 from ..._numerics.staging import branch, while_loop
 from ..._passes.units import MANY_ROWS, Rows, pad_like
-from .column_generation import SHORTLIST, sieve
+from .column_generation import ACTIVE_COLUMNS, generate_columns
 from .em import iterate_em
 from .penalty import with_penalty_row
 from .problem import (
@@ -23,7 +23,7 @@ from .problem import (
     tabulated,
     unevaluated,
 )
-from .working_set import Background, Iterate, ascend, begin
+from .working_set import DenseStart, Iterate, ascend, begin
 
 # Problems this small are solved as they are.
 _MAX_DIRECT_ROWS, _MAX_SMALL_ELEMENTS = 4096, 2**21
@@ -61,7 +61,7 @@ class Newton(MixtureSolver):
     def _solve(self, problem: Problem, compress: Compress, start: Start, tol: Array) -> Solution:
         no_steps = xp.zeros((), int)
         if problem.positions is not None:
-            return self._solve_scattered(problem, compress, start, tol)
+            return self._solve_for_vectors(problem, compress, start, tol)
         if _is_small(problem):
             return self._solve_as_it_is(problem, start, no_steps, tol)
         rows = compress(problem.rows, 1.0)
@@ -81,14 +81,16 @@ class Newton(MixtureSolver):
         problem = tabulated(problem, problem.rows.size) if small else problem
         return self._solve_directly(problem, start, steps, tol)
 
-    def _solve_scattered(
+    def _solve_for_vectors(
         self, problem: Problem, compress: Compress, start: Start, tol: Array
     ) -> Solution:
         """For points in several dimensions, where a sample of rows is good only for a start."""
 
         def solve(problem: Problem, start: Start, steps: Array, tol: Array) -> Solution:
-            if is_eager() and problem.width >= 2 * SHORTLIST:
-                return sieve(self._solve_as_it_is, problem, start, steps, tol, self.max_steps)
+            if is_eager() and problem.width >= 2 * ACTIVE_COLUMNS:
+                return generate_columns(
+                    self._solve_as_it_is, problem, start, steps, tol, self.max_steps
+                )
             return self._solve_as_it_is(problem, start, steps, tol)
 
         steps = xp.zeros((), int)
@@ -101,7 +103,7 @@ class Newton(MixtureSolver):
 
     def _warm_up(
         self, problem: Problem, start: Start, steps: Array
-    ) -> tuple[Problem, Background, Iterate]:
+    ) -> tuple[Problem, DenseStart, Iterate]:
         em_steps, earlier = xp.minimum(_EM_STEPS, self.max_steps - steps), start.earlier
         if earlier is not None:
             sparse = (earlier > 0).sum() <= max(problem.width // 2, _SPARSE_COLUMNS)
@@ -109,23 +111,23 @@ class Newton(MixtureSolver):
         problem, (weights, evaluation, taken) = iterate_em(
             problem, start.weights, 0.0, em_steps, floor=_EM_FLOOR, by_row=True
         )
-        background, state = begin(weights, evaluation, steps + taken)
+        dense, state = begin(weights, evaluation, steps + taken)
         if earlier is None:
-            return problem, background, state
+            return problem, dense, state
         # An earlier support that still explains every row is where Newton steps resume.
         at, coordinates = evaluate(problem, earlier, by_row=True), xp.append(earlier, 0.0)
         resumed = state._replace(coordinates=coordinates, favoured=coordinates > 0, evaluation=at)
         usable = sparse & xp.isfinite(at.value) & (at.gap < _WARM_GAP)
-        return problem, background, branch(usable, lambda: resumed, lambda: state)
+        return problem, dense, branch(usable, lambda: resumed, lambda: state)
 
     def _ascend(
-        self, problem: Problem, background: Background, state: Iterate, tilt: Array, tol: Array
+        self, problem: Problem, dense: DenseStart, state: Iterate, correction: Array, tol: Array
     ) -> Iterate:
         """`ascend`, then scale the weights to sum to 1."""
         progress.begin("Newton steps")
         tol = xp.maximum(tol, _SMALLEST_TOL)
         tol = xp.where(xp.isfinite(state.evaluation.value), tol, xp.inf)
-        state = ascend(problem, background, state, tilt, tol, self.max_steps)
+        state = ascend(problem, dense, state, correction, tol, self.max_steps)
         total, at = state.coordinates.sum(), state.evaluation
         at = at._replace(
             value=at.value - xp.log(total), gradient=at.gradient * total, density=at.density / total
@@ -133,13 +135,13 @@ class Newton(MixtureSolver):
         return state._replace(coordinates=state.coordinates / total, evaluation=at)
 
     def _solve_directly(self, problem: Problem, start: Start, steps: Array, tol: Array) -> Solution:
-        problem, background, state = self._warm_up(problem, start, steps)
-        state = self._ascend(problem, background, state, 0.0, _DIRECT_SHARE * tol)
-        return Solution(state.weights(background), state.evaluation.without_rows(), state.steps)
+        problem, dense, state = self._warm_up(problem, start, steps)
+        state = self._ascend(problem, dense, state, 0.0, _DIRECT_SHARE * tol)
+        return Solution(state.weights(dense), state.evaluation.without_rows(), state.steps)
 
     def _approach(
         self, problem: Problem, rows: Rows, compress: Compress, start: Start
-    ) -> tuple[Problem, Background, Iterate]:
+    ) -> tuple[Problem, DenseStart, Iterate]:
         """A start on the compressed `rows`. Eagerly, the first steps run on still fewer."""
 
         def on(rows: Rows) -> Problem:
@@ -151,24 +153,24 @@ class Newton(MixtureSolver):
         no_steps = xp.zeros((), int)
         if not is_eager() or rows.size <= _COARSEN_ABOVE or start.earlier is not None:
             return self._warm_up(on(rows), start, no_steps)
-        coarse, background, state = self._warm_up(on(compress(rows, _COARSENESS)), start, no_steps)
-        state = self._ascend(coarse, background, state, 0.0, _COARSE_TOL)
-        fine, opening = iterate_em(on(rows), background.weights, 0.0, 0, by_row=True)
-        background = background._replace(density=opening.evaluation.density)
-        at = evaluate(fine, state.weights(background), by_row=True)
+        coarse, dense, state = self._warm_up(on(compress(rows, _COARSENESS)), start, no_steps)
+        state = self._ascend(coarse, dense, state, 0.0, _COARSE_TOL)
+        fine, opening = iterate_em(on(rows), dense.weights, 0.0, 0, by_row=True)
+        dense = dense._replace(density=opening.evaluation.density)
+        at = evaluate(fine, state.weights(dense), by_row=True)
         if not (at.gap < 1 and np.isfinite(at.value)):  # The coarse rows missed some units.
             return self._warm_up(fine, start, state.steps)
-        return fine, background, state._replace(evaluation=at)
+        return fine, dense, state._replace(evaluation=at)
 
     def _solve_corrected(
         self,
         problem: Problem,
         compressed: Problem,
-        background: Background,
+        dense: DenseStart,
         state: Iterate,
         tol: Array,
     ) -> Solution:
-        start = background.weights
+        start = dense.weights
         problem = problem._replace(needs_shift=compressed.needs_shift)
 
         # Beside an exact pass over many rows, a few more Newton steps cost nothing.
@@ -177,16 +179,16 @@ class Newton(MixtureSolver):
         def correct(last: _Round) -> _Round:
             gap = xp.minimum(last.solution.evaluation.gap, 1.0)
             aim = xp.maximum(_COMPRESSED_SHARE * tol, contraction * gap)
-            state = self._ascend(compressed, background, last.state, last.tilt, aim)
+            state = self._ascend(compressed, dense, last.state, last.correction, aim)
             progress.begin("exact pass", problem.rows.size)
-            exact = evaluate(problem, state.weights(background))
+            exact = evaluate(problem, state.weights(dense))
             progress.report_gap(exact.gap)
-            # A tilt of 1 or more would make the compressed problem unbounded.
-            tilt = xp.minimum(exact.gradient - state.evaluation.gradient, 0.5)
-            solution = Solution(state.weights(background), exact, state.steps)
+            # A correction of 1 or more would make the compressed problem unbounded.
+            correction = xp.minimum(exact.gradient - state.evaluation.gradient, 0.5)
+            solution = Solution(state.weights(dense), exact, state.steps)
             slow = ~(exact.gap < last.best_gap / 2)
             best_gap = xp.fmin(exact.gap, last.best_gap)
-            return _Round(state, tilt, solution, best_gap, (last.setbacks + 1) * slow)
+            return _Round(state, correction, solution, best_gap, (last.setbacks + 1) * slow)
 
         def proceed(last: _Round) -> Array:
             unfinished = (last.solution.evaluation.gap > tol) & (last.setbacks < 2)
@@ -203,7 +205,7 @@ class Newton(MixtureSolver):
 
 class _Round(NamedTuple):
     state: Iterate
-    tilt: Array  # the exact gradient less the compressed one, at the last exact pass
+    correction: Array  # the exact gradient less the compressed one, at the last exact pass
     solution: Solution
     best_gap: Array
     setbacks: Array  # rounds in a row that failed to halve the best gap

@@ -5,7 +5,7 @@ from ..._numerics.backend import where, xp
 from ..._numerics.executor import portable
 from ..._numerics.pytree import Array, Tree
 from ..._numerics.staging import bincount, fetch
-from ..._passes.units import Rows, map_units, overview, take_units
+from ..._passes.units import Rows, local_sample, map_units, take_units
 from ..._reduction.compression import MAX_SLOTS, SLOTS, Frame, cells_of
 from ..._special.elementary import shifted_exp
 from .problem import Problem
@@ -46,7 +46,7 @@ def by_members(problem: Problem, rows: Rows, coarseness: float) -> Rows:
     are few, each one sways an atom, so the axis is stretched until most have a cell to themselves.
     """
     shared = *problem[:2], [xp.arange(problem.width, dtype=float) ** power for power in range(3)]
-    rows = overview(rows, _LOCATED_ROWS)
+    rows = local_sample(rows, _LOCATED_ROWS)
     progress.begin("locating", rows.size)
     (centre, width), counts = fetch(map_units(_centre_and_spread, shared, rows, problem.width))
     column, present = centre.astype(int), counts > 0

@@ -15,7 +15,7 @@ from .problem import Likelihood
 _LEAVING = 1e-6
 
 
-class Layout(Record):
+class ComponentSet(Record):
     """The components of a mixture. They may depend on one estimated number, their place."""
 
     movable = False
@@ -48,7 +48,7 @@ class WeightTerms(Terms):
     """Coordinates are the place, then weights, which sum to 1 by themselves at the optimum."""
 
     count, finished, generic = 2, True, False
-    layout: Layout
+    component_set: ComponentSet
     extra_nulls: Array | None
     index: Array  # of the components that the coordinates weigh, once narrowed
 
@@ -60,7 +60,9 @@ class WeightTerms(Terms):
         return self._replace(index=index[1:] - 1)
 
     def _matrix(self, coordinates: Array, block: Rows) -> tuple[Array, Array, Array]:
-        likelihood, components, _ = self.layout.at(coordinates[0] if self.layout.movable else 0.0)
+        likelihood, components, _ = self.component_set.at(
+            coordinates[0] if self.component_set.movable else 0.0
+        )
         # Spare places repeat a component with weight, since others may be undefined.
         held = coordinates[1:] > 0
         index = jnp.where(held, self.index, self.index[0])
@@ -71,7 +73,7 @@ class WeightTerms(Terms):
 
     def by_unit(self, coordinates: Array, block: Rows) -> tuple[Array, Array]:
         counts, matrix, shift = self._matrix(coordinates, block)
-        density = jnp.log(matrix @ coordinates[1:]) + shift + self.layout.constants(block)
+        density = jnp.log(matrix @ coordinates[1:]) + shift + self.component_set.constants(block)
         return counts, jnp.stack([density, jnp.ones_like(density)])
 
     def derivatives(self, coordinates: Array, block: Rows, order: int) -> Tree:
@@ -82,7 +84,7 @@ class WeightTerms(Terms):
         counts, matrix, _ = self._matrix(coordinates, block)
         scores = matrix / (matrix @ coordinates[1:])[:, None]
         hessian = jnp.pad(-(scores.T * counts) @ scores, (1, 0))
-        if self.layout.movable:
+        if self.component_set.movable:
             slope = jax.grad(lambda at: self.sums(at, block)[0])
             first = jax.jvp(slope, (coordinates,), (jnp.zeros_like(coordinates).at[0].set(1),))[1]
             hessian = hessian.at[0].set(first).at[:, 0].set(first)
@@ -92,7 +94,7 @@ class WeightTerms(Terms):
         weights = coordinates[1:]
         if self.extra_nulls is None:
             return sums[0] - sums[1] * weights.sum()
-        null = jnp.where(self.index == self.layout.at(coordinates[0])[2], weights, 0.0).sum()
+        null = jnp.where(self.index == self.component_set.at(coordinates[0])[2], weights, 0.0).sum()
         penalty = self.extra_nulls * jnp.log(jnp.where(null > 0, null, 1.0))
         return sums[0] + penalty - (sums[1] + self.extra_nulls) * weights.sum()
 
@@ -101,4 +103,4 @@ class WeightTerms(Terms):
         return jnp.where(leaving, -gradient / jnp.maximum(coordinates, 1e-100), 0.0)
 
     def results(self, coordinates: Array) -> Tree:
-        return self.layout.results(coordinates[0], coordinates[1:])
+        return self.component_set.results(coordinates[0], coordinates[1:])

@@ -1,7 +1,7 @@
 """Constrained Newton steps for mixture weights, on the support and the gradient's peaks.
 
-The objective is ℓ(w) + (tilt − 1)·w over w >= 0. Without a tilt its maximum sums to 1 by itself.
-Weights are `sparse + share * background`: the dense start is one more column, which keeps every
+The objective is ℓ(w) + (correction − 1)·w over w >= 0. With no correction its maximum sums to 1.
+Weights are `sparse + share * dense`: the dense start is one more column, which keeps every
 row's density positive until the working set has found the columns that replace it.
 """
 
@@ -31,31 +31,31 @@ _SHORTEST_STEP = 1e-6
 _ROUNDING_GAIN = 1e-30
 
 
-class Background(NamedTuple):
+class DenseStart(NamedTuple):
     weights: Array
     density: Array
 
 
 class Iterate(NamedTuple):
-    coordinates: Array  # the sparse weights, then the background's share
+    coordinates: Array  # the sparse weights, then the dense start's share
     favoured: Array  # where the last quadratic model had its optimum positive
     evaluation: Evaluation
     steps: Array
     stalled: Array
 
-    def weights(self, background: Background) -> Array:
-        return _combine(self.coordinates, background)
+    def weights(self, dense: DenseStart) -> Array:
+        return _combine(self.coordinates, dense)
 
 
-def _combine(coordinates: Array, background: Background) -> Array:
-    return coordinates[:-1] + coordinates[-1] * background.weights
+def _combine(coordinates: Array, dense: DenseStart) -> Array:
+    return coordinates[:-1] + coordinates[-1] * dense.weights
 
 
-def begin(weights: Array, evaluation: Evaluation, steps: Array) -> tuple[Background, Iterate]:
+def begin(weights: Array, evaluation: Evaluation, steps: Array) -> tuple[DenseStart, Iterate]:
     """Start from dense weights, which have been evaluated by row."""
     coordinates = xp.append(xp.zeros_like(weights), 1.0)
     iterate = Iterate(coordinates, coordinates > 0, evaluation, steps, xp.asarray(False))
-    return Background(weights, evaluation.density), iterate
+    return DenseStart(weights, evaluation.density), iterate
 
 
 def _add_gram(total: Array, scores: Array) -> Array:
@@ -76,33 +76,29 @@ def _add_gram(total: Array, scores: Array) -> Array:
     return jax.lax.fori_loop(0, count * count, add_tile, total)
 
 
-def _scores(
-    matrix: Array, is_background: Array, background: Array, shares: Array, density: Array
-) -> Array:
+def _scores(matrix: Array, is_dense: Array, dense: Array, shares: Array, density: Array) -> Array:
     factor = xp.where(shares > 0, xp.sqrt(shares) / density, 0.0)
-    return xp.where(is_background, background[:, None], matrix) * factor[:, None]
+    return xp.where(is_dense, dense[:, None], matrix) * factor[:, None]
 
 
 @portable
 def _accumulate_curvature(shared: Tree, total: Array, block: Rows) -> tuple[Array, None]:
-    likelihood, components, is_background, total_weight = shared
-    columns, density, shift, background = block.columns
+    likelihood, components, is_dense, total_weight = shared
+    columns, density, shift, dense = block.columns
     counts, log_matrix = likelihood(components, Rows(columns, block.weights))
     matrix = shifted_exp(log_matrix, shift[:, None])
-    return _add_gram(
-        total, _scores(matrix, is_background, background, counts / total_weight, density)
-    ), None
+    return _add_gram(total, _scores(matrix, is_dense, dense, counts / total_weight, density)), None
 
 
-def _curvature(problem: Problem, background: Background, at: Evaluation, index: Array) -> Array:
-    """The negative Hessian in the columns `index`. One past the last is the background."""
+def _curvature(problem: Problem, dense: DenseStart, at: Evaluation, index: Array) -> Array:
+    """The negative Hessian in the columns `index`. One past the last is the dense start."""
     width, counts = problem.width, problem.rows.weights
-    columns, is_background = xp.minimum(index, width - 1), index == width
+    columns, is_dense = xp.minimum(index, width - 1), index == width
     if isinstance(table := problem.likelihood, Table):
         scores = _scores(
             table.matrix[:, columns],
-            is_background,
-            background.density,
+            is_dense,
+            dense.density,
             counts / problem.total_weight,
             at.density,
         )
@@ -110,9 +106,9 @@ def _curvature(problem: Problem, background: Background, at: Evaluation, index: 
     components = jax.tree.map(lambda array: array[columns], problem.components)
     return fold_units(
         _accumulate_curvature,
-        (problem.likelihood, components, is_background, xp.asarray(problem.total_weight)),
+        (problem.likelihood, components, is_dense, xp.asarray(problem.total_weight)),
         xp.zeros((len(index), len(index))),
-        Rows((problem.rows.columns, at.density, at.shift, background.density), counts),
+        Rows((problem.rows.columns, at.density, at.shift, dense.density), counts),
         merge=operator.add,
         # The rows were padded for blocks of the whole grid; larger blocks would pad them again.
         width=max(len(index), min(width, 512)),
@@ -122,7 +118,7 @@ def _curvature(problem: Problem, background: Background, at: Evaluation, index: 
 
 
 def _newton_target(
-    problem: Problem, background: Background, state: Iterate, slope: Array, tol: Array
+    problem: Problem, dense: DenseStart, state: Iterate, slope: Array, tol: Array
 ) -> Array:
     """The optimum of the quadratic model on the working set."""
     width = problem.width
@@ -130,7 +126,7 @@ def _newton_target(
     ordered = problem.positions is None
     tops = local_peaks(slope[:-1]) if ordered else outranked(slope[:-1], problem.positions) == 0
     peaks = xp.append(tops & (slope[:-1] > tol), False)
-    # Spare places go to the steepest other columns. A background that has left stays out.
+    # Spare places go to the steepest other columns. A dense start that has left stays out.
     priority = xp.where(support, xp.inf, xp.where(peaks, 2 + slope, xp.minimum(slope, 1.0)))
     eligible = xp.append(xp.ones(width, bool), support[-1])
     order = xp.argsort(xp.where(eligible, -priority, xp.inf))
@@ -138,7 +134,7 @@ def _newton_target(
     def solve(capacity: int) -> Array:
         index = xp.sort(order[:capacity])[xp.minimum(xp.arange(capacity), width)]
         real = (xp.arange(capacity) <= width) & eligible[index]
-        curvature = _curvature(problem, background, state.evaluation, index)
+        curvature = _curvature(problem, dense, state.evaluation, index)
         origin, guess = state.coordinates[index] * real, (state.favoured | peaks)[index] & real
         target = maximise(curvature, slope[index], origin, guess, real, tol, ordered=ordered)
         return bincount(index, target * real, width + 1)
@@ -168,7 +164,7 @@ def _step_length(problem: Problem, before: Array, after: Array, predicted: Array
 
 
 def _line_search(
-    problem: Problem, background: Background, state: Iterate, target: Array, slope: Array
+    problem: Problem, dense: DenseStart, state: Iterate, target: Array, slope: Array
 ) -> Iterate:
     predicted = slope @ (target - state.coordinates)
 
@@ -178,7 +174,7 @@ def _line_search(
     # The full step is tried first. If it is too long, it shows which length to evaluate instead.
     def attempt(trial: tuple[Array, Evaluation, Array]) -> tuple[Array, Evaluation, Array]:
         length = trial[0]
-        after = evaluate(problem, _combine(towards(length), background), by_row=True)
+        after = evaluate(problem, _combine(towards(length), dense), by_row=True)
         chosen = branch(
             length == 1,
             lambda: _step_length(problem, state.evaluation.density, after.density, predicted),
@@ -194,29 +190,29 @@ def _line_search(
 
 def ascend(
     problem: Problem,
-    background: Background,
+    dense: DenseStart,
     state: Iterate,
-    tilt: Array,
+    correction: Array,
     tol: Array,
     max_steps: int,
 ) -> Iterate:
     """Take Newton steps until the slope is within `tol` of 0 on the support and below it off."""
 
     def slope_at(state: Iterate) -> Array:
-        slope = state.evaluation.gradient + tilt - 1
-        return xp.append(slope, slope @ background.weights)
+        slope = state.evaluation.gradient + correction - 1
+        return xp.append(slope, slope @ dense.weights)
 
     def proceed(state: Iterate) -> Array:
         slope = slope_at(state)
-        held = xp.append(state.weights(background) > 0, False)
+        held = xp.append(state.weights(dense) > 0, False)
         violation = xp.where(held, xp.abs(slope), slope).max()
         return (violation > tol) & ~state.stalled & (state.steps < max_steps)
 
     def step(state: Iterate) -> Iterate:
         slope = slope_at(state)
-        # The background leaves only for better columns, however slightly better they are.
+        # The dense start leaves only for better columns, however slightly better they are.
         entry = xp.where(state.coordinates[-1] > 0, 0.0, tol / 2)
-        target = _newton_target(problem, background, state, slope, entry)
-        return _line_search(problem, background, state, target, slope)
+        target = _newton_target(problem, dense, state, slope, entry)
+        return _line_search(problem, dense, state, target, slope)
 
     return while_loop(proceed, step, state._replace(stalled=xp.asarray(False)))

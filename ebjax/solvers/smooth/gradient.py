@@ -66,12 +66,12 @@ class Gradient(Solver):
         return super()._status(converged, steps + self.max_steps - self._budget)
 
     def _first_steps(self, objective: Objective) -> dict[str, Any]:
-        """As options of `ascent.climb`."""
+        """As options of `newton_ascent`."""
 
         def leap(start: Array, at: Expansion, whitening: Array) -> tuple[Array, Array, Array]:
-            chart = Whitened._unchecked(start, whitening)
+            transform = Whitened._unchecked(start, whitening)
             origin = xp.zeros_like(start)
-            found = descend(objective, chart, origin, NEAR_GAP / 100, self._budget, self)
+            found = descend(objective, transform, origin, NEAR_GAP / 100, self._budget, self)
             return *found, xp.full((), NEAR_GAP, float)
 
         return {} if self.optimizer is None else {"leap": leap}

@@ -75,20 +75,20 @@ def _snapped(objective: Objective, coordinates: Array, at: Expansion) -> Array:
     return xp.where((distance < 0.01) & (cost < _NEGLIGIBLE), boundary, coordinates)
 
 
-class Summit(NamedTuple):
+class Maximum(NamedTuple):
     coordinates: Array
     at: Expansion
     gap: Array
     steps: Array
 
     @classmethod
-    def nowhere(cls, objective: Objective, coordinates: Array) -> "Summit":
+    def nowhere(cls, objective: Objective, coordinates: Array) -> "Maximum":
         nan, vector = xp.full((), xp.nan, float), xp.nan * coordinates
         dense = vector[: len(vector) * objective.terms.has_hessian(len(vector))]
         at = Expansion(nan, vector, dense * dense[:, None], nan, vector)
         return cls(vector, at, nan, xp.zeros((), int))
 
-    def or_else(self, condition: Array, other: "Summit") -> "Summit":
+    def or_else(self, condition: Array, other: "Maximum") -> "Maximum":
         return branch(condition, lambda: self, lambda: other)
 
 
@@ -109,18 +109,18 @@ class _State(NamedTuple):
 
 
 def _is_settled(
-    rival: Summit, coordinates: Array, at: Expansion, model: Model, before: Array
+    incumbent: Maximum, coordinates: Array, at: Expansion, model: Model, before: Array
 ) -> Array:
-    """Whether a climb is bound for its `rival`, or for a lower summit. `before` is its last gap."""
-    drop, miss = rival.at.value - at.value, coordinates + model.step - rival.coordinates
+    """Whether the model predicts the `incumbent` or a lower maximum. `before` is the last gap."""
+    drop, miss = incumbent.at.value - at.value, coordinates + model.step - incumbent.coordinates
     merging = (model.gap > 0.8 * drop) & (model.gap < 1.03 * drop)
     merging &= (_length(miss, coordinates) < 0.2) & (
-        abs(miss @ rival.at.hessian @ miss) < drop / 10
+        abs(miss @ incumbent.at.hessian @ miss) < drop / 10
     )
     return merging | ((model.gap < before / 2) & (model.gap < 1e-5) & (1000 * model.gap < drop))
 
 
-def climb(
+def newton_ascent(
     objective: Objective,
     start: Array,
     aim: Array,
@@ -129,9 +129,9 @@ def climb(
     *,
     leap: Leap | None = None,
     patience: float = math.inf,
-    rival: Summit | None = None,
-) -> Summit:
-    """Take steps until the model predicts a gain of at most `aim`, or cannot beat a `rival`.
+    incumbent: Maximum | None = None,
+) -> Maximum:
+    """Take steps until the model predicts a gain of at most `aim`, or cannot beat a `incumbent`.
 
     The first step may be one `leap`. The last, once it is that small, is taken
     on the model's word and costs no pass.
@@ -169,8 +169,10 @@ def climb(
             step = model.step * xp.log(xp.maximum(steep * model.gap, math.e))
             stretched = (state.length == 1) & (full > 0.99 * state.radius)
             radius, limit = xp.where(stretched, 2 * state.radius, _LONGEST_STEP), patience
-            if rival is not None:
-                limit = xp.where(_is_settled(rival, trial, at, model, state.model.gap), 0.0, limit)
+            if incumbent is not None:
+                limit = xp.where(
+                    _is_settled(incumbent, trial, at, model, state.model.gap), 0.0, limit
+                )
             return _State(trial, at, model, step, xp.ones(()), radius, *counts, limit)
 
         def refused() -> _State:
@@ -218,13 +220,13 @@ def climb(
         + xp.where(trusted, at.score @ move, 0.0)
         + curving * objective.total_weight,
     )
-    return Summit(last, at, model.gap, steps)
+    return Maximum(last, at, model.gap, steps)
 
 
-def flat_coordinates(objective: Objective, summit: Summit) -> Array:
+def flat_coordinates(objective: Objective, maximum: Maximum) -> Array:
     """The coordinates that the objective does not depend on, each with the others held."""
-    at = summit.coordinates
-    suspect = xp.abs(xp.diagonal(summit.at.hessian)) < FLAT_CURVATURE
+    at = maximum.coordinates
+    suspect = xp.abs(xp.diagonal(maximum.at.hessian)) < FLAT_CURVATURE
 
     def probe() -> Array:
         moved = at + xp.diag(xp.where(xp.abs(at) > 0.5, -at / 2, 1.0))

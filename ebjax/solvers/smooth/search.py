@@ -1,4 +1,4 @@
-"""The global maximum of a smooth objective: scan, climb from the best peaks, finish on all data."""
+"""The global maximum of a smooth objective: a scan, then Newton steps from its peaks."""
 
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from ..._reduction.subsample import Reduced
 from ..base import Solver
 from ..mixture.quadratic import local_peaks
 from .gradient import NEAR_GAP, Gradient
-from .newton import Summit, climb
+from .newton import Maximum, newton_ascent
 from .objective import DENSE_COORDINATES, Expansion, Objective
 from .training import descend
 
@@ -29,8 +29,8 @@ class Starts(NamedTuple):
     """
 
     candidates: Array
-    peaks: int  # how many local peaks over the other places to climb from
-    always: tuple[int, ...] = ()  # places to climb from whatever the scan says
+    peaks: int  # how many local peaks over the other places to start from
+    always: tuple[int, ...] = ()  # places to start from whatever the scan says
     # Whether a limit lies at infinite coordinates, from which the slope cannot lead back.
     open_ended: bool = False
 
@@ -66,97 +66,101 @@ def _first_steps(objective: Objective, solver: Solver) -> dict[str, Any]:
     return solver._first_steps(objective) if isinstance(solver, Gradient) else {}
 
 
-def _best_summit(
+def _best_maximum(
     sample: Objective, points: Array, wanted: Array, aim: float, solver: Solver
-) -> Summit:
+) -> Maximum:
     points, count = points[xp.argsort(~wanted, stable=True)], wanted.sum()
     options = _first_steps(sample, solver)
 
-    def attempt(state: tuple[Array, Summit]) -> tuple[Array, Summit]:
+    def attempt(state: tuple[Array, Maximum]) -> tuple[Array, Maximum]:
         index, best = state
-        found = climb(sample, points[index], aim, 0, solver.max_steps, rival=best, **options)
+        found = newton_ascent(
+            sample, points[index], aim, 0, solver.max_steps, incumbent=best, **options
+        )
         better = (found.at.value > best.at.value + _TIE) | ~xp.isfinite(best.at.value)
         return index + 1, found.or_else(better, best)
 
-    first = xp.zeros((), int), Summit.nowhere(sample, points[0])
+    first = xp.zeros((), int), Maximum.nowhere(sample, points[0])
     return while_loop(lambda state: state[0] < count, attempt, first)[1]
 
 
 def maximise(
     objective: Objective,
-    stand_in: Reduced,
+    subsample: Reduced,
     starts: Starts,
     init: Array | None,
     tol: Array,
     solver: Solver,
-) -> Summit:
-    sample, cells = objective._replace(rows=stand_in.rows, cells=None), objective.cells
+) -> Maximum:
+    sample, cells = objective._replace(rows=subsample.rows, cells=None), objective.cells
     progress.begin("searching")
-    exact = stand_in.exact
-    summit = _best_summit(
+    exact = subsample.exact
+    maximum = _best_maximum(
         sample,
         *_chosen(sample, starts, init),
         0.0 if exact else _ROUGH_GAP if starts.open_ended else _SAMPLE_GAP,
         solver,
     )
     if exact:
-        return summit
+        return maximum
     # Newton steps do not rescue a user's optimiser that ended far from the optimum.
     stranded = isinstance(solver, Gradient) and solver.optimizer is not None
-    max_steps = xp.where(stranded & ~(summit.gap <= NEAR_GAP), 0, solver.max_steps)
+    max_steps = xp.where(stranded & ~(maximum.gap <= NEAR_GAP), 0, solver.max_steps)
     progress.begin("Newton steps")
     large = objective.rows.size >= MANY_ROWS
     aim = tol * large
 
-    def resumed(stage: Objective, summit: Summit, aim: Array, steps: int) -> Summit:
-        limit = xp.minimum(max_steps, summit.steps + steps)
-        return climb(stage, summit.coordinates, aim, summit.steps, limit)
+    def resumed(stage: Objective, maximum: Maximum, aim: Array, steps: int) -> Maximum:
+        limit = xp.minimum(max_steps, maximum.steps + steps)
+        return newton_ascent(stage, maximum.coordinates, aim, maximum.steps, limit)
 
-    if cells is not None and cells.size > stand_in.rows.size:
-        summit = resumed(sample._replace(rows=cells), summit, _SAMPLE_GAP, solver.max_steps)
+    if cells is not None and cells.size > subsample.rows.size:
+        maximum = resumed(sample._replace(rows=cells), maximum, _SAMPLE_GAP, solver.max_steps)
     if cells is not None and large:
         # The cells' Hessian serves unless the likelihood is a ridge, which a few steps show.
-        summit = resumed(objective, summit, aim, 2)
-        if summit.gap <= aim:
-            return summit
-    return resumed(objective._replace(cells=None), summit, aim, solver.max_steps)
+        maximum = resumed(objective, maximum, aim, 2)
+        if maximum.gap <= aim:
+            return maximum
+    return resumed(objective._replace(cells=None), maximum, aim, solver.max_steps)
 
 
-def _climb_in_stages(objective: Objective, start: Array, solver: Solver) -> Summit:
-    """Many rows are first stood in for by a sample, until the climb is within its noise."""
+def _ascend_in_stages(objective: Objective, start: Array, solver: Solver) -> Maximum:
+    """With many rows, steps run on a sample first, until the gap is within its noise."""
     budget = solver.max_steps
     if is_eager() and objective.rows.size >= 4 * _REHEARSED_ROWS:
         sample = objective._replace(rows=evenly_spread(objective.rows, _REHEARSED_ROWS))
         noise = len(start) / _REHEARSED_ROWS
-        near = climb(sample, start, noise, 0, budget // 2, **_first_steps(sample, solver))
+        near = newton_ascent(sample, start, noise, 0, budget // 2, **_first_steps(sample, solver))
         if near.gap <= noise and near.steps > 0:
-            found = climb(objective, near.coordinates, 0.0, near.steps, budget)
+            found = newton_ascent(objective, near.coordinates, 0.0, near.steps, budget)
             if found.gap <= _SAMPLE_GAP:
                 return found
-    return climb(objective, start, 0.0, 0, budget, **_first_steps(objective, solver))
+    return newton_ascent(objective, start, 0.0, 0, budget, **_first_steps(objective, solver))
 
 
-def train(objective: Objective, params: Tree, chart: Any, tol: Array, solver: Solver) -> Summit:
-    """A local maximum near `params`, a pytree that `chart.coordinates` reads."""
-    start = chart.coordinates(params)
+def train(
+    objective: Objective, params: Tree, transform: Any, tol: Array, solver: Solver
+) -> Maximum:
+    """A local maximum near `params`, a pytree that `transform.coordinates` reads."""
+    start = transform.coordinates(params)
     dense, by_optax = objective.terms.has_hessian(len(start)), isinstance(solver, Gradient)
     if not (dense or by_optax):
         raise ValueError(
             f"solver: Newton() takes at most {DENSE_COORDINATES} parameters, not {len(start)}"
         )
     if not isinstance(solver, Gradient) or (dense and solver.optimizer is None):
-        return _climb_in_stages(objective, start, solver)
+        return _ascend_in_stages(objective, start, solver)
     aim = xp.maximum(tol, NEAR_GAP / 1000) if dense else tol
     # The optimiser's loop is compiled whole, and its minibatches are drawn from anywhere.
     objective = (
         objective._replace(rows=fetch(objective.rows)) if is_streamed(objective.rows) else objective
     )
-    end, steps = descend(objective, chart, params, aim, solver._budget, solver)
+    end, steps = descend(objective, transform, params, aim, solver._budget, solver)
     if dense:
-        return climb(objective, end, 0.0, steps, solver.max_steps, patience=NEAR_GAP)
+        return newton_ascent(objective, end, 0.0, steps, solver.max_steps, patience=NEAR_GAP)
     total, gradient, score = fetch(_slopes(objective, end))
     at = Expansion(total / objective.total_weight, gradient, xp.zeros((0, 0)), total, score)
-    return Summit(end, at, gradient @ gradient / 2, steps)
+    return Maximum(end, at, gradient @ gradient / 2, steps)
 
 
 @compiled

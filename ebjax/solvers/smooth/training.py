@@ -55,7 +55,7 @@ def _minibatch(objective: Objective, size: int, seed: Array, step: Array) -> Obj
 @compiled
 def _advance(
     objective: Objective,
-    chart: Any,
+    transform: Any,
     state: _State,
     until: Array,
     aim: Array,
@@ -69,7 +69,7 @@ def _advance(
 
         @jax.jit
         def loss(point: Tree) -> Array:
-            return -seen.value(chart.coordinates(point))
+            return -seen.value(transform.coordinates(point))
 
         value, slope = jax.value_and_grad(loss)(state.point)
         updates, memory = _transformation(optimizer).update(
@@ -78,7 +78,7 @@ def _advance(
         point = jax.tree.map(jnp.add, state.point, updates)
         gap = sum((leaf * leaf).sum() for leaf in jax.tree.leaves(slope)) / 2
         done = ((gap <= aim) & (batch_size is None)) | ~jnp.isfinite(
-            value + chart.coordinates(point).sum()
+            value + transform.coordinates(point).sum()
         )
         point = jax.tree.map(lambda old, new: jnp.where(done, old, new), state.point, point)
         return _State(point, memory, state.steps + ~done, done)
@@ -87,9 +87,9 @@ def _advance(
 
 
 def descend(
-    objective: Objective, chart: Any, start: Tree, aim: Array, budget: int, solver: Any
+    objective: Objective, transform: Any, start: Tree, aim: Array, budget: int, solver: Any
 ) -> tuple[Array, Array]:
-    """The coordinates reached, and the steps taken. `chart.coordinates` reads a point."""
+    """The coordinates reached, and the steps taken. `transform.coordinates` reads a point."""
     optimizer = solver.optimizer
     batch_size = solver.batch_size if (solver.batch_size or 2**63) < objective.rows.size else None
     aim = xp.asarray(aim, float)
@@ -103,7 +103,7 @@ def descend(
         progress.advance(_STEPS_AT_ONCE * (batch_size or objective.rows.size))
         return _advance(
             objective,
-            chart,
+            transform,
             state,
             until,
             aim,
@@ -117,4 +117,4 @@ def descend(
         lambda state: xp.logical_not(state.done) & (fetch(state.steps) < budget), advance, first
     )
     point, steps = fetch((end.point, end.steps))
-    return chart.coordinates(point), steps
+    return transform.coordinates(point), steps
