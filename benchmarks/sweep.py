@@ -3,9 +3,10 @@
     python benchmarks/sweep.py                  # all of them
     python benchmarks/sweep.py 17 400-420       # some, by index
     python benchmarks/sweep.py --pairs poisson --each 5
+    python benchmarks/sweep.py --executors      # the largest differences between NumPy and XLA
 
-A problem depends only on the seed and its index. Indices run pair by pair, since most of the time
-is compilation. The exit status is 1 after any crash, NaN or false `converged`, or if under 99.5% of
+A problem depends only on the seed and its index. Indices run pair by pair, which shares any compiled
+code. The exit status is 1 after any crash, NaN or false `converged`, or if under 99.5% of
 the fits converge. Data that are refused as past the grid's limit count as not converged. At seed 0,
 it is also 1 if a status or a log-likelihood differs from that in `sweep_baseline.csv`.
 """
@@ -31,6 +32,7 @@ from scipy import special
 
 import ebjax as eb
 from ebjax import families as fam
+from ebjax._numerics import executor
 
 TOL, REQUIRED_SHARE = 1e-8, 0.995
 FAULTS = "crash", "NaN", "false converged", "changed"
@@ -340,6 +342,33 @@ def sweep(indices, seed=0):
     return counts
 
 
+def executors(indices, seed=0):
+    """Whether NumPy and XLA agree to 1e-10, in log-likelihood and in posteriors under one prior."""
+    usual, agree = executor.MOST_ROWS, True
+    warnings.simplefilter("ignore", eb.FitWarning)
+    for name, group in groupby(indices, lambda index: PAIR_OF[index].title):
+        worst = np.zeros(2)
+        for index in group:
+            case, fits, totals, moments = problem(index, seed), [], [], []
+            data = case.data()
+            for executor.MOST_ROWS in usual, 0:
+                fits.append(eb.fit(data, case.family))
+                post = fits[0].posterior(data)
+                moments.append(np.array([post.mean(), post.sd()]))
+                totals.append(maximum(case, fits[-1]))
+            executor.MOST_ROWS = usual
+            size = np.abs(moments[0]).sum(axis=0)
+            with np.errstate(invalid="ignore"):
+                apart = np.nan_to_num(np.abs(moments[0] - moments[1]) / size).max()
+            found = np.ptp(totals) / max(abs(totals[0]), fits[0].units), apart
+            if max(found) > 1e-10:
+                agree = False
+                print(f"  {index}: {found[0]:.1e} {found[1]:.1e} {fits[0].status.name}")
+            worst = np.maximum(worst, found)
+        print(f"{name}: log-likelihood {worst[0]:.0e}, means and sds {worst[1]:.0e}", flush=True)
+    return agree
+
+
 def chosen(pattern="", each=None):
     """The indices of the first `each` problems of the pairs whose names hold `pattern`."""
     starts = np.cumsum([0, *(pair.count for pair in PAIRS)]).tolist()
@@ -357,10 +386,14 @@ def main():
     parser.add_argument("--pairs", default="", help="only the pairs whose names hold this")
     parser.add_argument("--each", type=int, help="at most this many problems of each pair")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--executors", action="store_true", help="compare NumPy with XLA instead")
     args = parser.parse_args()
     ranges = [[int(end) for end in text.split("-")] for text in args.indices]
     indices = [index for ends in ranges for index in range(ends[0], ends[-1] + 1)]
-    counts = sweep(indices or chosen(args.pairs, args.each), args.seed)
+    indices = indices or chosen(args.pairs, args.each)
+    if args.executors:
+        return int(not executors(indices, args.seed))
+    counts = sweep(indices, args.seed)
     print(", ".join(f"{counts[name]} {name}" for name in OUTCOMES), f"of {counts.total()}")
     too_few = counts["converged"] < REQUIRED_SHARE * counts.total()
     return int(too_few or any(counts[name] for name in FAULTS))

@@ -322,7 +322,7 @@ def fit(
             which that does not suit, it is `NPMLE()`.
         init: Where to start: an earlier `Fit`, its prior, or for a mixture one weight a component.
         solver: For mixture weights, `solvers.Newton()` (the default) or `solvers.EM()`; for other
-            families, `solvers.Gradient(optimizer)` (the default, with L-BFGS) or `Newton()`.
+            families, Newton steps (the default), or `solvers.Gradient(optimizer)` for optax.
         tol: The gap in log-likelihood, for each unit, at which to stop.
         progress: Whether to show a progress bar. By default a long eager fit on a terminal does.
 
