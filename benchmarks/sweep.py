@@ -5,7 +5,7 @@
     python benchmarks/sweep.py --pairs poisson --each 5
     python benchmarks/sweep.py --executors      # the largest differences between NumPy and XLA
 
-A problem depends only on the seed and its index. Indices run pair by pair, which shares any compiled
+A problem depends only on the seed and its index. Indices run pair by pair, to share compiled
 code. The exit status is 1 after any crash, NaN or false `converged`, or if under 99.5% of
 the fits converge. Data that are refused as past the grid's limit count as not converged. At seed 0,
 it is also 1 if a status or a log-likelihood differs from that in `sweep_baseline.csv`.

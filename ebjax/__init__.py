@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 from typing import TYPE_CHECKING, Any
 
-from . import dist, families, solvers
+from . import dist, extend, families, solvers
 from ._numerics.status import Status
 from ._numerics.warning import FitWarning
 from .bayes import Posterior, marginal_log_prob, posterior
@@ -65,6 +65,7 @@ __all__ = [
     "compare",
     "dist",
     "expected_ranks",
+    "extend",
     "families",
     "fit",
     "from_batches",

@@ -19,7 +19,7 @@ from ._numerics.staging import either
 from ._numerics.status import Status
 from .bayes import Posterior, posterior
 from .bayes.checked import check_pair
-from .data import MultivariateNormalData, NormalData, StudentData
+from .data import MultivariateNormalData
 from .data.base import Data
 from .data.batches import from_batches
 from .data.examining import examined
@@ -177,7 +177,7 @@ class Fit(Record):
         """
         post = self._reported(data)
         data, level = post.data, post._argument("level", level, probability=True)
-        null = 0.0 if null is None and isinstance(data, NormalData | StudentData) else null
+        null = data._null if null is None else null
         if null is None and above is None and below is None:
             if isinstance(data, MultivariateNormalData):
                 parts = dict(

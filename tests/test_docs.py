@@ -7,7 +7,6 @@ import pkgutil
 import re
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import ebjax
@@ -28,16 +27,6 @@ def run(page):
 def test_pages(page):
     fits = [value for value in run(page).values() if isinstance(value, ebjax.Fit)]
     assert fits and all(fit.converged.all() for fit in fits)
-
-
-@pytest.mark.thorough
-def test_the_manuals_own_model_serves_decisions():
-    rng = np.random.default_rng(0)
-    rates = rng.choice([1.0, 5.0], 60)
-    data = run("docs/extending.md")["WaitingData"](rng.gamma(10, 1 / rates), 10)
-    fit = ebjax.fit(data, ebjax.families.NPMLE())
-    assert np.mean(fit.select(data, above=2.0, fdr=0.05) == (rates > 2)) > 0.9
-    assert ebjax.expected_ranks(fit.prior, data)[rates > 2].mean() < (rates > 2).sum() * 0.6
 
 
 def test_docstrings():

@@ -16,6 +16,7 @@ LAYERS += [
     "decisions",
     "describing",
     "fitting",
+    "extend",
     "classical",
     "comparing",
     "storage",

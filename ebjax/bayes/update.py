@@ -1,5 +1,6 @@
 """Bayes' rule for one unit: the table of closed-form pairs, and mixtures on top of it."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +19,7 @@ from .numerical import integrate_pair
 
 _EXACT: dict[Any, Any] = normal_pairs.PAIRS | conjugate_pairs.PAIRS
 _PAIRS: dict[Any, Any] = _EXACT | student_pairs.PAIRS
+_PORTABLE = frozenset(_PAIRS)
 # About how many values any other pair holds for one component.
 QUADRATURE_WIDTH = 256
 # Under the rounding error of any variance that the posterior can hold, which is at least 1e-150.
@@ -32,13 +34,33 @@ class Unit(NamedTuple):
     origins: tuple[int, ...] = (0,)  # the prior's group behind each of the posterior's
 
 
+def register_pair(model: type[Data], component: type[Component], pair: Callable[..., Any]) -> None:
+    """Use `pair(component, *row)` in place of quadrature, in every fit and posterior.
+
+    It is a JAX function that returns one row's log marginal density, with all constants, and its
+    posterior as a `Component`. It must hold when `component` has collapsed to a point.
+
+    Args:
+        model: The class that defines the likelihood.
+        component: A class such as `GammaByMean`, which stands for `dist.Gamma`.
+        pair: The closed form. One that ebjax already has cannot be replaced.
+    """
+    if not (isinstance(model, type) and getattr(model, "_likelihood", None) is model):
+        raise ValueError(f"model must be the class that defines the likelihood, not {model!r}")
+    if not (isinstance(component, type) and issubclass(component, Component)):
+        raise ValueError(f"component must be a class like extend.GammaByMean, not {component!r}")
+    if (model, component) in _PORTABLE:
+        raise ValueError(f"pair: {model.__name__} and {component.__name__} already have one")
+    _EXACT[model, component] = _PAIRS[model, component] = pair
+
+
 def has_closed_form(model: Data, kind: type) -> bool:
     return kind is Atom or (model._likelihood, kind) in _EXACT
 
 
 def is_portable(model: Data, kind: type) -> bool:
     """Whether the pair runs on NumPy too. Adaptive quadrature does not."""
-    return model._portable and (kind is Atom or (model._likelihood, kind) in _PAIRS)
+    return model._portable and (kind is Atom or (model._likelihood, kind) in _PORTABLE)
 
 
 def _unless_exact(places: Array, model: Data, row: tuple[Array, ...], informative: Array) -> Array:

@@ -3,8 +3,8 @@
 import functools
 import math
 import operator
-from collections.abc import Iterator
-from typing import Any, ClassVar, Literal, Self
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -39,6 +39,23 @@ FAR_LOG_KERNEL = -(FAR_SDS**2) / 2
 _CHECKED_ROWS = 2**15
 
 
+class Display(NamedTuple):
+    """How plots show a sampling model, whose second column sets a unit's precision.
+
+    - `label`: the name of a unit's own estimate of θ.
+    - `estimate(*columns)`: that estimate, from NumPy arrays.
+    - `draw(generator, theta, *other columns)`: a new first column, from a NumPy generator.
+    - `counts`: whether the first column holds whole numbers.
+    - `log`: whether estimates go on a log axis.
+    """
+
+    label: str
+    estimate: Callable[..., Array]
+    draw: Callable[..., Array]
+    counts: bool = False
+    log: bool = False
+
+
 class Data(Record):
     """Observations of N units.
 
@@ -69,6 +86,9 @@ class Data(Record):
     _domain: ClassVar[tuple[float, float]] = (-math.inf, math.inf)
     # The columns that hold whole numbers.
     _counts: ClassVar[tuple[str, ...]] = ()
+    # The θ against which `summary` gives sign rates by default.
+    _null: ClassVar[float | None] = None
+    _display: ClassVar[Display | None] = None
     # The class whose likelihood this one has. Closed forms belong to that class alone.
     _likelihood: ClassVar[type]
     # Whether the likelihood is known to be smooth, with one peak.
@@ -88,6 +108,9 @@ class Data(Record):
         # What was written for a likelihood that has been replaced no longer holds.
         for name in derived_forms:
             if depth(name) > depth("_log_kernel"):
+                setattr(cls, name, getattr(Data, name))
+        for name in "_display", "_standardised":
+            if depth(name) > cls.__mro__.index(cls._likelihood):
                 setattr(cls, name, getattr(Data, name))
         cls._regular = depth("_locate") <= depth("_log_kernel")
 
@@ -247,6 +270,13 @@ class Data(Record):
         A model overrides this to keep the first part accurate for a unit far outside `hull`.
         """
         return self._log_kernel(theta, *row), xp.zeros(())
+
+    def _standardised(self, loc: Array, scale: Array, *row: Array) -> tuple[Array, Array, Array]:
+        """The first two columns as data about (θ − loc) / scale, and the log of the Jacobian.
+
+        That is the row's log density less the new row's. `loc` is 0 unless θ can be negative.
+        """
+        raise NotImplementedError
 
     def _outside_domain(self, name: str) -> str:
         low, high = self._domain

@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from .._numerics.arrays import Check
 from .._numerics.backend import where, xp
 from .._numerics.broadcasting import for_each
 from .._numerics.pytree import Array
 from .._special.elementary import angle, floored_log, log_likelihood_ratio, relative_to, root
 from .._special.log_gamma import log_poisson_peak
-from .base import Missing, ScaledData, count_checks
+from .base import Display, Missing, ScaledData, count_checks
 
 
 class BinomialData(ScaledData):
@@ -21,6 +23,12 @@ class BinomialData(ScaledData):
 
     _domain = (0.0, 1.0)
     _counts = ("successes", "trials")
+    _display = Display(
+        "successes / trials",
+        np.divide,
+        lambda rng, theta, trials: rng.binomial(trials.astype(np.int64), theta),
+        counts=True,
+    )
     successes = property(lambda self: self.columns[0])
     trials = property(lambda self: self.columns[1])
 

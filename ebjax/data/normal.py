@@ -8,7 +8,7 @@ from .._numerics.arrays import Check
 from .._numerics.backend import where, xp
 from .._numerics.pytree import Array
 from .._special.elementary import LOG_2PI, log
-from .base import LEAVE_OUT, Missing, ScaledData
+from .base import LEAVE_OUT, Display, Missing, ScaledData
 
 
 class NormalData(ScaledData):
@@ -18,6 +18,8 @@ class NormalData(ScaledData):
     fitted. See `Data` for the other arguments.
     """
 
+    _null = 0.0
+    _display = Display("x", lambda x, *_: x, lambda rng, theta, se: rng.normal(theta, se))
     x = property(lambda self: self.columns[0])
     se = property(lambda self: self.columns[1])
 
@@ -66,6 +68,9 @@ class NormalData(ScaledData):
         beyond = xp.clip((x - nearest) / se, -1e150, 1e150)
         within = (nearest - theta) * (1 / se)
         return -within * (0.5 * within + beyond), -0.5 * beyond**2
+
+    def _standardised(self, loc: Array, scale: Array, *row: Array) -> tuple[Array, Array, Array]:
+        return (row[0] - loc) / scale, row[1] / scale, -xp.log(scale)
 
     def _locate(self, *row: Array) -> tuple[Array, Array]:
         return row[0], row[1]

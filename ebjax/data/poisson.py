@@ -4,12 +4,14 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from .._numerics.arrays import Check
 from .._numerics.backend import xp
 from .._numerics.pytree import Array
 from .._special.elementary import floored_log, log_likelihood_ratio, relative_to, root
 from .._special.log_gamma import log_poisson_peak
-from .base import Missing, ScaledData, count_checks
+from .base import Display, Missing, ScaledData, count_checks
 
 
 class PoissonData(ScaledData):
@@ -20,6 +22,12 @@ class PoissonData(ScaledData):
 
     _domain = (0.0, math.inf)
     _counts = ("counts",)
+    _display = Display(
+        "counts / exposure",
+        np.divide,
+        lambda rng, theta, exposure: rng.poisson(np.minimum(theta * exposure, 1e18)),
+        counts=True,
+    )
     counts = property(lambda self: self.columns[0])
     exposure = property(lambda self: self.columns[1])
 
@@ -51,6 +59,9 @@ class PoissonData(ScaledData):
 
     def _log_peak(self, *row: Array) -> Array:
         return log_poisson_peak(row[0])
+
+    def _standardised(self, loc: Array, scale: Array, *row: Array) -> tuple[Array, Array, Array]:
+        return row[0], row[1] * scale, 0.0
 
     def _locate(self, *row: Array) -> tuple[Array, Array]:
         counts, exposure = row

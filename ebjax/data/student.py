@@ -4,13 +4,15 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from .._numerics.arrays import Check
 from .._numerics.backend import where, xp
 from .._numerics.broadcasting import for_each
 from .._numerics.pytree import Array
 from .._special.elementary import log1p, polynomial
 from .._special.log_gamma import stirling_remainder
-from .base import Missing, ScaledData
+from .base import Display, Missing, ScaledData
 from .normal import NormalData
 
 _NORMAL = NormalData([0.0])._model()
@@ -25,6 +27,12 @@ class StudentData(ScaledData):
     the prior. One with `se` 0 cannot be fitted. See `Data` for the other arguments.
     """
 
+    _null, _standardised = 0.0, NormalData._standardised
+    _display = Display(
+        "x",
+        lambda x, *_: x,
+        lambda rng, theta, se, df: theta + se * rng.standard_t(np.minimum(df, 1e12)),
+    )
     x = property(lambda self: self.columns[0])
     se = property(lambda self: self.columns[1])
     df = property(lambda self: self.columns[2])

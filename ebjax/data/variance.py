@@ -10,7 +10,7 @@ from .._numerics.pytree import Array
 from .._special.elementary import floored_log, log, log_likelihood_ratio
 from .._special.log_gamma import log_poisson_peak
 from ..dist.conjugate import CONJUGATES, Conjugate
-from .base import LEAVE_OUT, Missing, ScaledData
+from .base import LEAVE_OUT, Display, Missing, ScaledData
 
 
 class VarianceData(ScaledData):
@@ -21,6 +21,9 @@ class VarianceData(ScaledData):
     """
 
     _domain = (0.0, math.inf)
+    _display = Display(
+        "s2", lambda s2, _: s2, lambda rng, theta, df: theta * rng.chisquare(df) / df, log=True
+    )
     s2 = property(lambda self: self.columns[0])
     df = property(lambda self: self.columns[1])
 
@@ -66,6 +69,9 @@ class VarianceData(ScaledData):
         at_zero = where(df > 2, -xp.inf, where(df < 2, xp.inf, 0.0))
         scale = where(s2 > 0, -floored_log(s2), at_zero)
         return log_poisson_peak(df / 2) + xp.log(df / 2) + scale
+
+    def _standardised(self, loc: Array, scale: Array, *row: Array) -> tuple[Array, Array, Array]:
+        return row[0] / scale, row[1], -xp.log(scale)
 
     def _locate(self, *row: Array) -> tuple[Array, Array]:
         s2, df = row

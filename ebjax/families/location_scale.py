@@ -17,7 +17,7 @@ from .._numerics.staging import either, fetch
 from .._numerics.status import Status
 from .._passes.units import Rows, map_lazily, reduce_units
 from .._reduction.summary import summarise_data
-from ..data import Data, NormalData, PoissonData, StudentData, VarianceData
+from ..data import Data
 from ..dist import Conditional, Distribution, Shifted
 from ..dist.conditional import Coefficients, Rule
 from ._base import Estimate, Family, Report
@@ -56,15 +56,16 @@ class LocationScale(Family):
 
     def _first_stage(self, data: Data) -> tuple[Family, dict[str, str]]:
         """A family, and which of its parameters give ours."""
-        if data._is(NormalData, StudentData):
-            return Normal(self.loc, self.scale), {"loc": "loc", "scale": "scale"}
-        if not data._is(PoissonData, VarianceData):
+        kind = getattr(data._conjugate(), "name", "beta")
+        if type(data)._standardised is Data._standardised or kind == "beta":
             raise ValueError(f"data: LocationScale cannot standardise {type(data).__name__}")
+        if kind == "normal":
+            return Normal(self.loc, self.scale), {"loc": "loc", "scale": "scale"}
         if isinstance(self.loc, Linear | None) or (
             not is_traced(self.loc) and (self.loc != 0).any()
         ):
             raise ValueError(f"loc must be 0 for {type(data).__name__}, whose θ can only be scaled")
-        if isinstance(data, PoissonData):
+        if kind == "gamma":
             return Gamma(mean=self.scale), {"scale": "mean"}
         return ScaledInvChi2(scale=self.scale), {"scale": "scale"}
 
@@ -170,20 +171,14 @@ def _standard_rows(shared: Tree, block: Rows) -> Tree:
     )
     checks = _checks(loc, given)
     failed = checks[0].failed | checks[1].failed
-    scale = where(failed, 1.0, given)
-    # Every model refuses this, where a NaN could pass for a row to omit.
-    first, second = where(failed, xp.inf, rows.columns[0]), rows.columns[1]
-    if isinstance(model, PoissonData):
-        return (first, second * scale), 0 * scale, loc, given
-
-    def divided(column: Array) -> Array:
-        """Missing and infinite values pass by, so that they do not reach the derivative."""
-        finite = xp.isfinite(column)
-        return where(finite, where(finite, column, 0.0) / scale, column)
-
-    second = second if isinstance(model, VarianceData) else divided(second)
-    changes = -model._screened(rows).weights * xp.log(scale)
-    return (divided(first - where(failed, 0.0, loc)), second), changes, loc, given
+    # Missing and infinite values pass by, so that they do not reach the derivative.
+    finite = [xp.isfinite(column) for column in rows.columns]
+    safe = (where(*pair, 1.0) for pair in zip(finite, rows.columns, strict=True))
+    *new, change = model._standardised(where(failed, 0.0, loc), where(failed, 1.0, given), *safe)
+    first, second = map(where, finite, new, rows.columns)
+    # Every model refuses an infinite observation, where a NaN could pass for a row to omit.
+    columns = where(failed, xp.inf, first), second
+    return columns, model._screened(rows).weights * change, loc, given
 
 
 def _combined(first: Report, second: Report) -> Report:

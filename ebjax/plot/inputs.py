@@ -1,6 +1,6 @@
 """What the plots read from priors and data, as NumPy float64."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,49 +9,14 @@ import numpy as np
 from .._numerics.backend import is_traced, running
 from .._numerics.pytree import Array, Tree
 from ..bayes.checked import check_pair
-from ..data import BinomialData, Data, NormalData, PoissonData, StudentData, VarianceData
-from ..data.base import _any, _is_nan
+from ..data import Data
+from ..data.base import Display, _any, _is_nan
 from ..data.multivariate import MultivariateNormalData
 from ..dist import Conditional, Distribution
 from ..dist.vector import VectorDistribution
 from ..fitting import Fit
 
-
-class Model(NamedTuple):
-    """How a sampling model is shown. Its second column sets a unit's precision."""
-
-    estimate: str  # the name of a unit's own estimate of θ
-    draw: Callable[..., Array]  # the first column, from a generator, θ and the other columns
-    counts: bool = False  # whether the estimate is the first column over the second
-    log: bool = False
-
-    def estimates(self, first: Array, second: Array, *_: Array) -> Array:
-        with np.errstate(all="ignore"):
-            return first / second if self.counts else first
-
-
-_MODELS = {
-    NormalData: Model("x", lambda rng, theta, se: rng.normal(theta, se)),
-    StudentData: Model(
-        "x", lambda rng, theta, se, df: theta + se * rng.standard_t(np.minimum(df, 1e12))
-    ),
-    PoissonData: Model(
-        "counts / exposure",
-        lambda rng, theta, exposure: rng.poisson(np.minimum(theta * exposure, 1e18)),
-        counts=True,
-    ),
-    BinomialData: Model(
-        "successes / trials",
-        lambda rng, theta, trials: rng.binomial(trials.astype(np.int64), theta),
-        counts=True,
-    ),
-    VarianceData: Model("s2", lambda rng, theta, df: theta * rng.chisquare(df) / df, log=True),
-}
 _VECTOR = "has a vector θ, and the plots show one number a unit"
-
-
-def model_of(data: Data) -> Model | None:
-    return _MODELS.get(data._likelihood)
 
 
 def _on_host(tree: Tree) -> Tree:
@@ -83,13 +48,20 @@ class Units(NamedTuple):
     present: Array  # not omitted
     informative: Array  # present, with a likelihood that depends on θ
 
-    def model(self, plot: str) -> Model:
-        if (model := model_of(self.data)) is None:
+    def model(self, plot: str) -> Display:
+        if (model := self.data._display) is None:
             raise ValueError(
                 f"data: {plot} needs each unit's own estimate of θ, which "
                 f"{type(self.data).__name__} does not have; plot.intervals needs none"
             )
         return model
+
+    def estimates(self, columns: Sequence[Array] | None = None) -> Array:
+        """Each unit's own, from its columns or from others; NaN if the model has none."""
+        if (display := self.data._display) is None:
+            return np.full(len(self.data), np.nan)
+        with np.errstate(all="ignore"):
+            return display.estimate(*(columns or self.columns))
 
     def at(self, rows: Array) -> tuple[Distribution, Data]:
         """The prior and the data of these rows alone."""

@@ -11,9 +11,10 @@ from matplotlib.ticker import MaxNLocator
 from .._numerics.precision import in_float64
 from .._numerics.pytree import Array
 from ..bayes.mapping import covariates_for
+from ..data.base import Display
 from ..dist import Conditional, Trended
 from .axes import BLUE, GREY, View, axes, legend, quantiles
-from .inputs import Model, Units, checked_units, evenly, rows_where
+from .inputs import Units, checked_units, evenly, rows_where
 
 _PAIRS, _REPLICATES = 2**13, 2**8
 _CURVE_BINS, _MOST_BINS, _MOST_MARKS = 100, 80, 200
@@ -38,7 +39,7 @@ def marginal(fit_or_prior: Any, data: Any, ax: Axes | None = None) -> Axes:
     columns, weights = [column[rows] for column in units.columns], units.weights[rows]
     whole = model.counts and np.ptp(columns[1]) == 0
     drawn = _simulated(units, model, rows)
-    seen, predicted = (c[0] if whole else model.estimates(*c) for c in (columns, drawn))
+    seen, predicted = (c[0] if whole else units.estimates(c) for c in (columns, drawn))
     total, label = weights.sum(), "data"
     if model.log:
         positive = rows_where(seen > 0)
@@ -72,13 +73,13 @@ def marginal(fit_or_prior: Any, data: Any, ax: Axes | None = None) -> Axes:
     if not model.log:
         view.covering(edges[0], edges[-1]).apply(ax)
     ax.set_ylim(bottom=0)
-    ax.set_xlabel(units.data.names[0] if whole else model.estimate)
-    ax.set_ylabel("probability" if whole else "density" + " of log₁₀ s2" * model.log)
+    ax.set_xlabel(units.data.names[0] if whole else model.label)
+    ax.set_ylabel("probability" if whole else "density" + f" of log₁₀ {model.label}" * model.log)
     legend(ax)
     return ax
 
 
-def _simulated(units: Units, model: Model, rows: Array) -> list[Array]:
+def _simulated(units: Units, model: Display, rows: Array) -> list[Array]:
     """Columns of new data, for pairs of a row and a quantile of its prior.
 
     The pairs form a golden-ratio lattice over rows in order of precision, so their average errs far

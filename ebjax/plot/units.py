@@ -13,7 +13,7 @@ from .._numerics.pytree import Array
 from ..bayes import posterior
 from ..fitting import Fit
 from .axes import BLUE, GREY, ORANGE, View, axes, legend, quantiles
-from .inputs import checked_prior, checked_units, evenly, model_of, rows_where
+from .inputs import checked_prior, checked_units, evenly, rows_where
 
 # Above _ALL_POINTS units, each cell of a _CELLS by _CELLS grid over the plot shows one.
 _ALL_POINTS, _CELLS = 2000, 150
@@ -34,7 +34,7 @@ def shrinkage(fit_or_prior: Any, data: Any, ax: Axes | None = None) -> Axes:
     """
     units = checked_units(fit_or_prior, data)
     model = units.model("plot.shrinkage")
-    raw, shrunk = model.estimates(*units.columns), posterior(units.prior, units.data).mean()
+    raw, shrunk = units.estimates(), posterior(units.prior, units.data).mean()
     rows = rows_where(units.informative & np.isfinite(shrunk))
     raw, shrunk, precision = raw[rows], shrunk[rows], units.columns[1][rows]
     log = model.log and min(raw.min(), shrunk.min()) > 0
@@ -57,7 +57,7 @@ def shrinkage(fit_or_prior: Any, data: Any, ax: Axes | None = None) -> Axes:
     else:
         view.apply(ax, "x")
         view.apply(ax, "y")
-    ax.set(xlabel=model.estimate, ylabel="posterior mean")
+    ax.set(xlabel=model.label, ylabel="posterior mean")
     legend(ax, loc="upper left")
     return ax
 
@@ -108,11 +108,11 @@ def intervals(
         raise ValueError(f"level must be strictly between 0 and 1, not {level}")
     shared_labels({"data": data, "labels": labels})
     names = _checked_labels(labels, len(units.data))
-    model, rows = model_of(units.data), rows_where(units.present)
+    model, rows = units.data._display, rows_where(units.present)
     if isinstance(fit, Fit):
         units = units._replace(prior=checked_prior(fit.predictive))
     means = posterior(units.prior, units.data).mean()
-    raw = np.where(units.informative, model.estimates(*units.columns) if model else np.nan, np.nan)
+    raw = np.where(units.informative, units.estimates(), np.nan)
     # A collapsed prior gives every unit one mean, and then their own estimates set the order.
     key = means[rows] if means[rows].min() < means[rows].max() else raw[rows]
     ranks = _shown_ranks(len(rows))
