@@ -24,6 +24,12 @@ from ebjax.dist.inverse_chi2 import InverseChi2BySpread
 from ebjax.dist.law import Atom
 from ebjax.dist.mixture_law import mixed
 
+
+def prior_at(prior, rows):
+    common, own = prior._split()
+    return common._joined([leaf[rows] for leaf in own])
+
+
 PAIRS = {
     "default": ("normal", None),
     "Normal": ("normal", F.Normal()),
@@ -156,6 +162,53 @@ def test_compressed_fits_agree(name, executor):
         with executor(chosen):
             totals.append(eb.fit(data, family, tol=1e-11).log_likelihood)
     assert_allclose(*totals, rtol=1e-10)
+
+
+def shaped_priors(rng, n, k):
+    """Positive priors of every structure, with parameters that are shared or vary by unit."""
+
+    def some(*shape):
+        return rng.uniform(0.3, 2.0, (n, *shape) if rng.random() < 0.5 else shape)
+
+    def weights(size):
+        return (values := some(size)) / values.sum(axis=-1, keepdims=True)
+
+    atoms, gammas = dist.Discrete(some(k), weights(k)), dist.Gamma(some(k), rng.choice([1, 50.0]))
+    yield from (
+        ("normal", atoms),
+        ("poisson", atoms),
+        ("poisson", dist.Mixture(weights(k), gammas)),
+    )
+    yield (
+        "poisson",
+        dist.Shifted(dist.Mixture(weights(2), [atoms, dist.Gamma(60, 40)]), None, some()),
+    )
+    yield "binomial", dist.Mixture(weights(k), dist.Beta(30 * some(k), 50))
+    yield "variance", dist.Mixture(weights(k), dist.ScaledInvChi2(9, some(k)))
+    for model in "normal", "student":
+        yield model, dist.Mixture(weights(k), dist.Normal(0.5, some(k) * (np.arange(k) > 0)))
+        yield model, dist.Mixture(weights(k), dist.Uniform(0, some(k)))
+    yield "normal", dist.Mixture(weights(k), dist.Laplace(some(k), 1.0))
+    parts = [dist.PointMass(some()), dist.Exponential(0, some()), atoms]
+    yield "normal", dist.Shifted(dist.Mixture(weights(3), parts), some(), 2.0)
+
+
+@pytest.mark.parametrize(("n", "k"), [(6, 6), (2, 5), (5, 1)])
+def test_a_unit_gets_the_answers_that_it_gets_alone(n, k, numpy):
+    """Broadcasting could confuse the axes of units and components."""
+
+    def answers(prior, data, t):
+        post = eb.posterior(prior, data)
+        found = post.mean(), post.sd(), post.lfsr(t), post.quantile(t), prior.quantile(t)
+        return np.array([*found, eb.marginal_log_prob(prior, data)])
+
+    rng = np.random.default_rng(n)
+    for model, prior in shaped_priors(rng, n, k):
+        first, second = oracle.simulate(model, n)[1]
+        first, t = np.where(np.arange(n) == 1, np.nan, abs(first) % 3), rng.random(n)
+        data = oracle.make_data(model, first, second + 2, missing="omit")
+        alone = [answers(prior_at(prior, [i]), data._take([i]), t[[i]]) for i in range(n)]
+        assert_allclose(answers(prior, data, t), np.hstack(alone), rtol=1e-10, atol=1e-13)
 
 
 def test_inputs_are_neither_changed_nor_returned(numpy):

@@ -16,8 +16,8 @@ from .pytree import Record, Tree
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# Compiled passes are several times faster, and take seconds to compile. Up to these many rows, and
-# rows times components in one pass, one analysis is over before they would start.
+# Compiled passes are several times faster, and take seconds to compile. Up to this many rows, and
+# rows times components in a pass, NumPy finishes one analysis in about that time or less.
 MOST_ROWS, MOST_ELEMENTS = 2**15, 2**25
 _SMALL = contextvars.ContextVar("small", default=False)
 

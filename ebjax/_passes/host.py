@@ -15,6 +15,7 @@ _BLOCK_ELEMENTS = 2**16
 
 
 def suits(step: Step, shared: Tree, rows: Rows, width: int) -> bool:
+    # Cells can make four rows of each unit.
     few = rows.size * width <= MOST_ELEMENTS and 0 < rows.size <= 4 * MOST_ROWS
     return few and getattr(step, "portable", False) and runs_on_host(shared, rows)
 

@@ -197,7 +197,6 @@ class _Kernel:
         model, common, argument = shared
         rows, varying, own = block.columns
         columns, usable = model._screened(Rows(rows.columns, xp.ones(block.size)))
-
         invalid = model._invalid(rows, fitting=False)
         if not self.guarded:  # A row that cannot be fitted has an unbounded kernel.
             invalid = invalid | model._invalid(Rows(columns, usable), fitting=True)
@@ -265,19 +264,15 @@ _traced_law = compiled(_first_law)
 def law_like(prior: Distribution, data: Data) -> Law:
     """A law with the kinds and numbers of components that each unit's has."""
     common, varying = _by_unit(prior, data)
-    if not runs_on_host(prior):
-        shapes = [jax.ShapeDtypeStruct(leaf.shape[1:], float) for leaf in varying]
-        return (
-            prior
-            if isinstance(prior, Law) and not varying
-            else _traced_law.eval_shape(common, shapes)
-        )
-    laws: list[Law] = []
-    common, varying = _for_block(common, [np.zeros((1, *leaf.shape[1:])) for leaf in varying])
-    over_units(
-        lambda common, own, _: laws.append(_first_law(common, own)), common, varying, np.ones(1)
-    )
-    return laws[0]
+    if runs_on_host(prior):
+        laws: list[Law] = []
+        common, own = _for_block(common, [np.zeros((1, *leaf.shape[1:])) for leaf in varying])
+        over_units(lambda *args: laws.append(_first_law(*args[:2])), common, own, np.ones(1))
+        return laws[0]
+    if isinstance(prior, Law) and not varying:
+        return prior
+    shapes = [jax.ShapeDtypeStruct(leaf.shape[1:], float) for leaf in varying]
+    return _traced_law.eval_shape(common, shapes)
 
 
 def _by_unit(prior: Distribution, data: Data) -> tuple[Distribution, list[Array]]:
@@ -315,10 +310,8 @@ class _AddMarginals:
 
 
 def _suits_host(summary: Summary, prior: Distribution, data: Data) -> bool:
-    model = data._model()
-    if not (
-        runs_on_host(prior, model) and (summary is None or getattr(summary, "portable", False))
-    ):
+    model, written = data._model(), summary is None or getattr(summary, "portable", False)
+    if not (written and runs_on_host(prior, model)):
         return False
     law = law_like(prior, data)
     groups = () if isinstance(law, Discrete) else groups_of(law)
@@ -331,7 +324,6 @@ def total_log_marginal(prior: Distribution, data: Data) -> Array:
     model, rows = data._model(), data._rows()
     covariates = [data.covariates] if isinstance(prior, Conditional) else []
     rows = rows._replace(columns=(rows.columns, covariates))
-
     step = _AddMarginals(_suits_host(None, prior, data))
 
     def run(prior: Distribution) -> Array:
