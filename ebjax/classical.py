@@ -143,6 +143,11 @@ def moderated_t(
 
     For a difference of two group means, `unscaled_se` is √(1/n₁ + 1/n₂). By default the prior is
     fitted to `data` by maximum likelihood, and `df` is then at most the total of all the rows' own.
+
+    >>> import ebjax as eb
+    >>> found = eb.moderated_t([3, 4], eb.VarianceData([1, 7], df=4), eb.dist.ScaledInvChi2(4, 1))
+    >>> found.t, found.df
+    (array([3., 2.]), array([8., 8.]))
     """
     fitted, prior = prior is None, _variance_prior(data, prior)
     given = {"effects": effects, "unscaled_se": unscaled_se}

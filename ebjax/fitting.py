@@ -57,6 +57,11 @@ class Fit(Record):
     - `noise`: their typical standard error, on the model's variance-stabilised scale; or 0.
 
     `print(fit)` shows these for a reader.
+
+    >>> import ebjax as eb
+    >>> fit = eb.fit(eb.NormalData([-1, 3], se=1), eb.families.Normal())
+    >>> print(fit.converged, fit.parameters["loc"].round(3), fit.parameters["scale"].round(3))
+    True 1.0 1.732
     """
 
     _static = ("family",)

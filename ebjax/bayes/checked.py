@@ -31,6 +31,10 @@ def marginal_log_prob(prior: Distribution, data: Data) -> Array:
     """log ∫ p(x_i | θ) dG(θ) for each unit, with all constants and without its frequency weight.
 
     Works under `jit`, `vmap` and `grad`. An omitted or uninformative unit gets 0.
+
+    >>> import ebjax as eb
+    >>> eb.marginal_log_prob(eb.dist.Beta(1, 1), eb.BinomialData([0, 1], trials=[1, 3])).round(3)
+    array([-0.693, -1.386])
     """
     return in_float64(_marginal, check_pair(prior, data), data, like=data)
 

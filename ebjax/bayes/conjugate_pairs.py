@@ -20,6 +20,7 @@ def _log_negative_binomial(count: Array, mean: Array, dispersion: Array, excess:
 
 
 def poisson_gamma(prior: GammaByMean, count: Array, exposure: Array) -> tuple[Array, GammaByMean]:
+    """The negative binomial log probability of the count, and the gamma posterior."""
     dispersion, expected = prior.spread**2, prior.mean * exposure
     excess, gain = expected * dispersion, 1 + count * dispersion
     mean, spread = prior.mean * (gain / (1 + excess)), prior.spread / xp.sqrt(gain)

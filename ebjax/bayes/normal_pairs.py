@@ -63,6 +63,7 @@ def _normal_sum(prior: Normal, x: Array, se: Array) -> _NormalSum:
 
 
 def normal_normal(prior: Normal, x: Array, se: Array) -> tuple[Array, Normal]:
+    """The log of N(x; loc, scale² + se²), and the normal posterior."""
     marginal, wider, degenerate, signal, error, precision = _normal_sum(prior, x, se)
     # Measured from the nearer of the two, the mean is exact when either is.
     offset = x - prior.loc

@@ -36,6 +36,11 @@ class Posterior(Record):
     Methods give one value a unit, in input order, and work under `jit`, `vmap` and `grad`. An
     argument `t`, `q` or `level` is a number or has shape (N,). Under a transformation, an invalid
     unit gets NaN.
+
+    >>> import ebjax as eb
+    >>> post = eb.posterior(eb.dist.Normal(0, 3), eb.NormalData([0, 25], se=4))
+    >>> post.mean(), post.sd()
+    (array([0., 9.]), array([2.4, 2.4]))
     """
 
     _static = ("_fitted",)

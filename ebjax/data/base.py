@@ -71,6 +71,11 @@ class Data(Record):
 
     The underscored methods define a model. They take one unit's `*row` and ignore the columns of
     `self`, so that compiled code depends on `_model()` alone.
+
+    >>> import ebjax as eb
+    >>> data = eb.NormalData([1, None, 4], weights=[2, 1, 1], missing="omit")
+    >>> print(len(data), eb.fit(data, eb.families.Normal()).units)
+    3 3.0
     """
 
     _static: ClassVar[tuple[str, ...]] = ("names", "covariate_names", "missing")

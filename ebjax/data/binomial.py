@@ -19,6 +19,10 @@ class BinomialData(ScaledData):
 
     Booleans count as 0 and 1. A unit with no trials gets the prior. See `Data` for the other
     arguments.
+
+    >>> import ebjax as eb
+    >>> eb.posterior(eb.dist.Beta(1, 1), eb.BinomialData([0, 6], trials=8)).mean()
+    array([0.1, 0.7])
     """
 
     _domain = (0.0, 1.0)

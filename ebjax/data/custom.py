@@ -30,6 +30,11 @@ class CustomData(Data):
     number serves every unit. Boolean columns arrive as booleans, integer ones as int64, so that
     they can index, and all others as float64. The NPMLE needs an explicit grid for this model. See
     `Data` for the other arguments.
+
+    >>> import ebjax as eb
+    >>> data = eb.CustomData(lambda theta, x: -abs(x - theta), [0.5, 9.0])
+    >>> eb.posterior(eb.dist.Discrete([0, 1], [0.5, 0.5]), data).mean().round(3)
+    array([0.5  , 0.731])
     """
 
     _portable = False

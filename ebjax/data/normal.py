@@ -16,6 +16,10 @@ class NormalData(ScaledData):
 
     A unit with infinite `se` says nothing about θ and gets the prior. One with `se` 0 cannot be
     fitted. See `Data` for the other arguments.
+
+    >>> import ebjax as eb
+    >>> eb.posterior(eb.dist.Normal(0, 1), eb.NormalData([2, 5], se=[1, 2])).mean()
+    array([1., 1.])
     """
 
     _null = 0.0

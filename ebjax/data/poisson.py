@@ -18,6 +18,10 @@ class PoissonData(ScaledData):
     """counts ~ Poisson(θ · exposure), with `counts` of shape (N,) and `exposure` a number or (N,).
 
     A unit with no exposure gets the prior. See `Data` for the other arguments.
+
+    >>> import ebjax as eb
+    >>> eb.posterior(eb.dist.Gamma(2, 1), eb.PoissonData([0, 10], exposure=3)).mean()
+    array([0.5, 3. ])
     """
 
     _domain = (0.0, math.inf)

@@ -25,6 +25,11 @@ class StudentData(ScaledData):
 
     Infinite `df` gives the normal model. A unit with infinite `se` says nothing about θ and gets
     the prior. One with `se` 0 cannot be fitted. See `Data` for the other arguments.
+
+    >>> import ebjax as eb
+    >>> prior = eb.dist.Discrete([0, 2], [0.5, 0.5])
+    >>> eb.posterior(prior, eb.StudentData([0, 1], se=1, df=1)).mean().round(3)
+    array([0.333, 1.   ])
     """
 
     _null, _standardised = 0.0, NormalData._standardised

@@ -18,6 +18,10 @@ class VarianceData(ScaledData):
 
     A unit with `df` 0 gets the prior. One with `s2` 0 cannot be fitted. See `Data` for the other
     arguments.
+
+    >>> import ebjax as eb
+    >>> eb.posterior(eb.dist.ScaledInvChi2(4, 1), eb.VarianceData([0.5, 4], df=2)).mean()
+    array([1.25, 3.  ])
     """
 
     _domain = (0.0, math.inf)

@@ -28,6 +28,10 @@ class Distribution(Record):
 
     Methods then give one value a unit, and their argument is a number or has shape (N,).
     Otherwise it can have any shape. They work under `jit`, `vmap` and `grad`.
+
+    >>> import ebjax as eb
+    >>> eb.dist.Normal([0, 10], 1).quantile(0.5)
+    array([ 0., 10.])
     """
 
     # The number of axes that each parameter has for one unit.

@@ -19,6 +19,10 @@ class Beta(Collapsible):
     """Density proportional to θ^(a - 1) (1 - θ)^(b - 1). Each is a number or has shape (N,).
 
     A fitted one may have collapsed: where `a` is infinite, all mass is at `point`.
+
+    >>> import ebjax as eb
+    >>> print(eb.dist.Beta(2, 1).cdf(0.5).round(3))
+    0.25
     """
 
     a: Array

@@ -102,6 +102,12 @@ class Conditional(Distribution):
 
     Columns are matched by name if both tables have names, and otherwise by position. A missing
     value counts as that covariate's mean in the fit.
+
+    >>> import ebjax as eb
+    >>> data = eb.NormalData([0, 2, 3, 5], se=1, covariates=[[0], [0], [1], [1]])
+    >>> prior = eb.fit(data, eb.families.Normal(loc=eb.Linear(), scale=1)).prior
+    >>> prior.given([[0], [2]]).mean().round(3)
+    array([1., 7.])
     """
 
     _static = ("names", "used")

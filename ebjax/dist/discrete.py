@@ -25,6 +25,10 @@ class Discrete(Distribution, Law):
 
     Atoms may repeat and come in any order. Weights must sum to 1. For a vector θ, `atoms` has
     shape (M, d) and `weights` (M,); where M equals d, the kind of data decides which is meant.
+
+    >>> import ebjax as eb
+    >>> print(eb.dist.Discrete([0, 4], [0.75, 0.25]).mean())
+    1.0
     """
 
     _rank = 1
@@ -142,7 +146,12 @@ class VectorDiscrete(VectorDistribution, Discrete):
 
 
 class PointMass(Distribution):
-    """All mass at `loc`, a number or of shape (N,)."""
+    """All mass at `loc`, a number or of shape (N,).
+
+    >>> import ebjax as eb
+    >>> print(eb.dist.PointMass(2).cdf([1, 2]))
+    [0. 1.]
+    """
 
     loc: Array
 

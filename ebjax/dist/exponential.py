@@ -70,6 +70,10 @@ class Exponential(LocatedAndScaled):
     """θ = `loc` + `scale` · Exp(1), with each parameter a number or of shape (N,).
 
     Scale 0 puts all mass at `loc`.
+
+    >>> import ebjax as eb
+    >>> print(eb.dist.Exponential(1, 2).mean())
+    3.0
     """
 
     def _law(self) -> Law:
@@ -80,6 +84,10 @@ class Laplace(LocatedAndScaled):
     """Density exp(−|θ − `loc`| / `scale`) / (2 · `scale`); parameters are numbers or of shape (N,).
 
     Scale 0 puts all mass at `loc`.
+
+    >>> import ebjax as eb
+    >>> print(eb.dist.Laplace(0, 1).sf(1).round(3))
+    0.184
     """
 
     def _law(self) -> Law:

@@ -46,6 +46,10 @@ class Gamma(Collapsible):
     """Density proportional to θ^(shape - 1) exp(-rate · θ). Each is a number or has shape (N,).
 
     A fitted one may have collapsed: where `shape` is infinite, all mass is at `point`.
+
+    >>> import ebjax as eb
+    >>> print(eb.dist.Gamma([4, 9], rate=2).sd())
+    [1.  1.5]
     """
 
     shape: Array

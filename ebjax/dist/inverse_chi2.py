@@ -27,6 +27,10 @@ class ScaledInvChi2(Distribution):
     """θ = df · scale / χ²(df). Each is a number or has shape (N,).
 
     An infinite `df` puts all mass at `scale`. The mean is infinite up to df = 2, the sd up to 4.
+
+    >>> import ebjax as eb
+    >>> print(eb.dist.ScaledInvChi2([2, 4], scale=3).mean().round(3))
+    [inf  6.]
     """
 
     df: Array

@@ -20,6 +20,10 @@ class Mixture(Distribution):
     `components` is a sequence of K distributions of any kinds. Or it is one distribution whose
     parameters have the components on their last axis, as in `Normal(0, [0, 1, 3])`, which compiles
     faster when they are many.
+
+    >>> import ebjax as eb
+    >>> print(eb.dist.Mixture([0.75, 0.25], eb.dist.Normal(0, [0, 2])).sd())
+    1.0
     """
 
     weights: Array

@@ -29,6 +29,10 @@ class Normal(LocatedAndScaled, Component):
     """Mean `loc` and standard deviation `scale`, each a number or of shape (N,).
 
     Scale 0 puts all mass at `loc`.
+
+    >>> import ebjax as eb
+    >>> print(eb.dist.Normal(1, 2).quantile(0.975).round(2))
+    4.92
     """
 
     _is_normal = True

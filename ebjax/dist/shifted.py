@@ -22,6 +22,10 @@ class Shifted(Distribution):
     """θ = loc + scale · u, with u from `base`. Each is a number or has shape (N,).
 
     A `loc` of None is 0, and keeps a gamma or inverse χ² base conjugate.
+
+    >>> import ebjax as eb
+    >>> print(eb.dist.Shifted(eb.dist.Uniform(0, 1), loc=[0, 10], scale=4).mean())
+    [ 2. 12.]
     """
 
     base: Distribution

@@ -14,6 +14,10 @@ class Uniform(Distribution, Component):
     """Constant density from `low` to `high`, each a number or of shape (N,).
 
     Equal ends put all mass at that point.
+
+    >>> import ebjax as eb
+    >>> print(eb.dist.Uniform(1, 5).quantile(0.25))
+    2.0
     """
 
     _standard_range = (0.0, 1.0)

@@ -60,6 +60,12 @@ class Gamma(_Relative):
 
     With Poisson data this is the negative binomial model. Without over-dispersion, `shape` is
     infinite and the prior is a point.
+
+    >>> import ebjax as eb
+    >>> data = eb.PoissonData([0, 1, 2, 9])
+    >>> fit = eb.fit(data, eb.families.Gamma())
+    >>> print(fit.parameters["mean"].round(3))
+    3.0
     """
 
     _links: ClassVar = {"mean": Positive, "shape": Concentration}
@@ -86,6 +92,12 @@ class Beta(_Relative):
 
     With binomial data this is the beta-binomial model. Without over-dispersion, `concentration` is
     infinite and the prior is a point.
+
+    >>> import ebjax as eb
+    >>> data = eb.BinomialData([0, 1, 2], trials=2)
+    >>> fit = eb.fit(data, eb.families.Beta())
+    >>> print(fit.prior.a.round(3), fit.prior.b.round(3))
+    1.0 1.0
     """
 
     _links: ClassVar = {"mean": Proportion, "concentration": Concentration}
@@ -116,6 +128,12 @@ class ScaledInvChi2(_Relative):
 
     With `VarianceData` this is limma's model of variances, fitted by maximum likelihood. If they
     vary no more than sampling explains, `df` is infinite and the prior is a point.
+
+    >>> import ebjax as eb
+    >>> data = eb.VarianceData([1.9, 2.1], df=5)
+    >>> fit = eb.fit(data, eb.families.ScaledInvChi2())
+    >>> print(fit.parameters["df"], fit.parameters["scale"].round(3))
+    inf 2.0
     """
 
     _links: ClassVar = {"df": DegreesOfFreedom, "scale": Positive}

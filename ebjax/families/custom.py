@@ -40,6 +40,11 @@ class Custom(Family):
     where the search starts; its numbers and float arrays are estimated, and come back as
     `fit.parameters`. The search is local. Pass `solver=solvers.Gradient(optimizer, batch_size=...)`
     for any optax optimiser and for minibatches.
+
+    >>> import ebjax as eb
+    >>> family = eb.families.Custom(lambda loc, z: eb.dist.Normal(loc, 1.0), 0.0)
+    >>> print(eb.fit(eb.NormalData([1, 2, 6]), family).parameters.round(3))
+    3.0
     """
 
     _static = ("make_prior",)

@@ -22,6 +22,12 @@ class Linear(Record):
 
     The predictor is the parameter itself for `loc`, its logit for `pi0` and a beta's `mean`, and
     its log for any other. `columns` picks some covariates, by name or position.
+
+    >>> import ebjax as eb
+    >>> data = eb.NormalData([0, 2, 3, 5], se=1, covariates=[[0], [0], [1], [1]])
+    >>> fit = eb.fit(data, eb.families.Normal(loc=eb.Linear(), scale=1))
+    >>> print(fit.parameters["loc"]["z0"].round(3))
+    3.0
     """
 
     _static = ("columns",)

@@ -38,6 +38,12 @@ class LocationScale(Family):
     `base` is fitted to the standardised data (Chen's CLOSE). With log se as a covariate, the prior
     depends on each unit's precision. Poisson and variance data need `loc=0`, and take `scale` from
     their conjugate family. `solver`, `init` and `gap` belong to the second stage.
+
+    >>> import ebjax as eb
+    >>> data = eb.NormalData([9, 9, 9, 11], se=0.01)
+    >>> fit = eb.fit(data, eb.families.LocationScale(eb.families.NPMLE([-1, 1]), loc=10, scale=1))
+    >>> print(fit.prior.base.weights)
+    [0.75 0.25]
     """
 
     base: Family

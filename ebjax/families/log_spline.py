@@ -37,6 +37,12 @@ class LogSpline(OnGrid, SmoothFamily):
     centred and of length 1, as in deconvolveR. `spike` adds a first column that marks the grid
     point nearest to it. `grid` is as for `NPMLE`; a default grid is uneven, so each of its weights
     is also in proportion to the spacing there. The fitted prior is a `Discrete`.
+
+    >>> import ebjax as eb
+    >>> data = eb.NormalData([-1, 0, 0, 1])
+    >>> fit = eb.fit(data, eb.families.LogSpline([-2, -1, 0, 1, 2], df=2, penalty=100))
+    >>> print(fit.prior.weights)
+    [0.2 0.2 0.2 0.2 0.2]
     """
 
     _static = ("size", "df")

@@ -31,6 +31,12 @@ class Normal(Parametric):
     With `reml`, `scale` maximises the restricted likelihood, which allows for `loc` having been
     estimated; `log_likelihood` is still the ordinary one. Normal data with one common standard
     error is fitted in closed form. For `MultivariateNormalData`, this is `MultivariateNormal(loc)`.
+
+    >>> import ebjax as eb
+    >>> data = eb.NormalData([-5, 5], se=3)
+    >>> fit = eb.fit(data, eb.families.Normal())
+    >>> print(fit.parameters["scale"].round(3))
+    4.0
     """
 
     _static = ("reml",)

@@ -31,6 +31,12 @@ class NPMLE(OnGrid, MixtureFamily):
 
     For `MultivariateNormalData` the array has shape (M, d), the limit is 65,536 points, and the
     number under `jit` and `vmap` is 512.
+
+    >>> import ebjax as eb
+    >>> data = eb.NormalData([0, 0, 0, 30], se=0.01)
+    >>> fit = eb.fit(data, eb.families.NPMLE([0, 15, 30]))
+    >>> print(fit.prior.weights.round(2))
+    [0.75 0.   0.25]
     """
 
     _takes_vectors = True
@@ -105,6 +111,12 @@ class SmoothNPMLE(NPMLE):
 
     By default the bandwidth is the widest that costs about 1 in log-likelihood even if the true
     prior is a point, (4 / Σ se⁻⁴)^¼, and at least half the grid's median spacing.
+
+    >>> import ebjax as eb
+    >>> data = eb.NormalData([0, 0, 0, 30], se=0.01)
+    >>> fit = eb.fit(data, eb.families.SmoothNPMLE([0, 30], bandwidth=1))
+    >>> print(fit.prior.weights.round(2), fit.prior.mean().round(2))
+    [0.75 0.25] 7.5
     """
 
     _takes_vectors = False

@@ -129,6 +129,12 @@ class PointNormal(_SpikeAndSlab):
     """θ is `loc` with probability `pi0`, and otherwise N(loc, scale²). None is estimated.
 
     `loc` has no default: pass `loc=0` for effects, or `loc=None` to estimate it.
+
+    >>> import ebjax as eb
+    >>> data = eb.NormalData([0, 0, 0, 30], se=0.01)
+    >>> fit = eb.fit(data, eb.families.PointNormal(loc=0))
+    >>> print(fit.parameters["pi0"].round(2), fit.parameters["scale"].round())
+    0.75 30.0
     """
 
     _slab, _component, _slab_size = dist.Normal, dist.Normal, 1.0
@@ -138,6 +144,12 @@ class PointLaplace(_SpikeAndSlab):
     """θ is `loc` with probability `pi0`, and otherwise Laplace(loc, scale). None is estimated.
 
     `loc` has no default: pass `loc=0` for effects, or `loc=None` to estimate it.
+
+    >>> import ebjax as eb
+    >>> data = eb.NormalData([0, 0, 0, 30], se=0.01)
+    >>> fit = eb.fit(data, eb.families.PointLaplace(loc=0))
+    >>> print(fit.parameters["pi0"].round(2), fit.parameters["scale"].round())
+    0.75 30.0
     """
 
     _slab, _component = dist.Laplace, HalfLine
@@ -147,6 +159,12 @@ class PointExponential(_SpikeAndSlab):
     """θ is `loc` with probability `pi0`, and otherwise above it by an exponential of mean `scale`.
 
     None is estimated. `loc` has no default. For counts and variances it must be a number.
+
+    >>> import ebjax as eb
+    >>> data = eb.NormalData([0, 0, 0, 30], se=0.01)
+    >>> fit = eb.fit(data, eb.families.PointExponential(loc=0))
+    >>> print(fit.parameters["pi0"].round(2), fit.parameters["scale"].round())
+    0.75 30.0
     """
 
     _links: ClassVar = {"loc": Location, "pi0": Share, "scale": OneSidedScale}

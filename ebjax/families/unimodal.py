@@ -164,6 +164,12 @@ class ScaleMixture(_AroundMode):
     run in equal ratios from a tenth of the smallest standard error to twice the largest effect. A
     `null_weight` above 1 adds (null_weight − 1) · log(the spike's weight) to the objective; ashr
     uses 10. The fitted prior is a `Mixture` of normals, the first of which is the spike.
+
+    >>> import ebjax as eb
+    >>> data = eb.NormalData([0, 0, 0, 30], se=0.01)
+    >>> fit = eb.fit(data, eb.families.ScaleMixture(loc=0, scales=[30]))
+    >>> print(fit.prior.weights.round(2))
+    [0.75 0.25]
     """
 
     _scale_grid = NormalScales
@@ -184,6 +190,12 @@ class Unimodal(_AroundMode):
     The arguments are those of `ScaleMixture`, with `scales` as the uniforms' widths. For counts and
     variances they are cut at the ends of θ's range. The fitted prior is a `Mixture` of uniforms,
     from the widest on the left, through the spike, to the widest on the right.
+
+    >>> import ebjax as eb
+    >>> data = eb.NormalData([0, 0, 0, 30], se=0.01)
+    >>> fit = eb.fit(data, eb.families.Unimodal(loc=0, scales=[40]))
+    >>> print(fit.prior.weights.round(2))
+    [0.   0.75 0.25]
     """
 
     _scale_grid = UniformScales

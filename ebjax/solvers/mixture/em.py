@@ -19,6 +19,11 @@ class EM(MixtureSolver):
 
     Every step raises the likelihood, but the gap falls slowly and no weight reaches exactly 0,
     so this solver needs a looser `tol` than the default, such as 1e-4.
+
+    >>> import ebjax as eb
+    >>> data = eb.NormalData([0, 0, 0, 30])
+    >>> eb.fit(data, eb.families.NPMLE([0, 30]), solver=eb.solvers.EM()).prior.weights
+    array([0.75, 0.25])
     """
 
     max_steps: int = 10_000

@@ -54,6 +54,11 @@ class Newton(MixtureSolver):
     compressed gradient, and the last one is the certificate, so compression costs no accuracy.
     `max_steps` bounds the EM and Newton steps together. For a family with a few smooth parameters,
     this is Newton's method alone, without optax.
+
+    >>> import ebjax as eb
+    >>> data = eb.NormalData([0, 0, 0, 30])
+    >>> eb.fit(data, eb.families.NPMLE([0, 30]), solver=eb.solvers.Newton(50)).prior.weights
+    array([0.75, 0.25])
     """
 
     max_steps: int = 500

@@ -26,6 +26,12 @@ class Gradient(Solver):
     about 1, so learning rates from 0.01 to 1 suit any data; for `Custom` it sees `params`.
     `max_steps` bounds both kinds of step together. With a `batch_size`, each step takes that many
     rows at random, drawn from `seed`.
+
+    >>> import ebjax as eb
+    >>> import optax
+    >>> data, solver = eb.NormalData([-5, 5], se=3), eb.solvers.Gradient(optax.adam(0.1))
+    >>> print(eb.fit(data, eb.families.Normal(), solver=solver).prior.scale.round(3))
+    4.0
     """
 
     optimizer: Any
