@@ -11,10 +11,10 @@ from oracle import thorough
 import ebjax as eb
 from ebjax import Linear, dist
 from ebjax import families as F
+from ebjax._numerics import executor as rule
 from ebjax._numerics import staging
 from ebjax._numerics.backend import running, xp
 from ebjax._numerics.derivatives import expanded
-from ebjax._numerics.executor import MOST_ROWS
 from ebjax._numerics.staging import float64_scope
 from ebjax.bayes.update import log_marginal
 from ebjax.dist.beta import BetaByMean
@@ -94,7 +94,7 @@ def test_nor_does_one_of_20000_units_and_a_larger_one_does(name, numpy, compilat
     eb.fit(data, family).summary(data)
     assert compilations() == 0
     if name == "Gamma":
-        eb.marginal_log_prob(dist.Gamma(1, 1), simulated(model, MOST_ROWS + 1))
+        eb.marginal_log_prob(dist.Gamma(1, 1), simulated(model, rule.MOST_ROWS + 1))
         assert compilations() > 0
 
 

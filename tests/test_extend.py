@@ -1,5 +1,6 @@
 """The manual's own sampling model, which uses `eb.extend` alone, beside its Poisson twin."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from test_docs import run
 
 import ebjax as eb
 from ebjax import extend, families
+from ebjax._numerics import precision
 
 
 @pytest.fixture(scope="module")
@@ -79,3 +81,10 @@ def test_a_distribution():
 def test_a_pair_that_could_not_serve_is_refused(model, component, message):
     with pytest.raises(ValueError, match=message):
         extend.register_pair(model, component, extend.poisson_gamma)
+
+
+def test_a_fit_holds_numpy_arrays_where_the_models_functions_run_on_a_gpu(twins, monkeypatch):
+    """A float32 program cannot compute with float64 JAX arrays."""
+    monkeypatch.setattr(precision, "on_host", lambda array: not isinstance(array, jax.Array))
+    fit = eb.fit(twins[0], families.NPMLE())
+    assert all(type(leaf) is np.ndarray for leaf in jax.tree.leaves(fit.prior))

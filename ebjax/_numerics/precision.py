@@ -22,6 +22,7 @@ from .blas import one_thread
 from .columns import Column, is_mapped, mapped
 from .devices import (
     by_unit,
+    is_sharded,
     on_host,
     replicated,
     result_sharding,
@@ -53,7 +54,7 @@ def in_float64(
     Results are NumPy float64 unless `like` holds a JAX array or `args` a tracer; then they are
     JAX arrays of its float type, on its device. `function` and `static` must be hashable.
     A `staged` function is traced even for concrete `args`. Concrete results that are `wide` are
-    never rounded to float32: they stay where `function` left them, as NumPy arrays on the host.
+    never rounded to float32: they become NumPy arrays, unless split between devices.
     """
     arrays = [leaf for leaf in jax.tree.leaves(like) if isinstance(leaf, jax.Array)]
     if staged or is_traced(args):
@@ -84,7 +85,7 @@ def in_float64(
                 lambda leaf: _placed(leaf, result_sharding(leaf.shape, sharding, units)), result
             )
         if not arrays:
-            return jax.tree.map(lambda a: a if wide and not on_host(a) else _to_numpy(a), result)
+            return jax.tree.map(lambda a: a if wide and is_sharded(a) else _to_numpy(a), result)
         return jax.tree.map(lambda leaf: _placed(leaf, device), result)
 
 
