@@ -301,5 +301,6 @@ def test_gradients_match_central_differences(model, size, slope):
         both = jax.value_and_grad(loss)
         value, gradient = (jax.jit(both) if slope else both)(jnp.zeros(2))
     assert_allclose(value, loss(np.zeros(2)), rtol=1e-8)
-    expected = [(loss(step) - loss(-step)) / 2e-7 for step in 1e-7 * np.eye(2)]
+    # The loss is rounded to about 1e-12, which a step of 1e-5 keeps well under the tolerance.
+    expected = [(loss(step) - loss(-step)) / 2e-5 for step in 1e-5 * np.eye(2)]
     assert_allclose(gradient, expected, rtol=1e-4, atol=1e-6)
