@@ -131,7 +131,7 @@ def one_unit(options):
     """Milliseconds for the `summary` of one new unit, from a fit that has been saved and loaded."""
     data = make_data("normal", columns_of("normal", 1000, options))
     with tempfile.TemporaryDirectory() as folder:
-        eb.save(eb.fit(data), path := Path(folder) / "fit.json")
+        eb.save(path := Path(folder) / "fit.json", eb.fit(data))
         fit = eb.load(path)
     print(f"{1e3 * best_time(lambda: fit.summary(eb.NormalData([1.5], 1.0)), 200)[0]:.1f}")
 

@@ -174,7 +174,7 @@ def test_a_stopped_fit_is_held_constant():
     assert_allclose(jax.grad(loss)(X), variance, rtol=1e-5)
 
 
-def test_a_new_size_compiles_nothing(compilations):
+def test_a_new_size_compiles_nothing(xla, compilations):
     def run(n):
         data = eb.NormalData(*simulate("normal", n)[1])
         eb.marginal_log_prob(Discrete([-1, 1], [0.5, 0.5]), eb.NormalData(data.x, 9))
