@@ -204,7 +204,7 @@ def _guarded_likelihood(
     )
     # The likelihood may be undefined where the prior has no mass.
     kernel = where(informative, where(xp.isnan(kernel) & ~held, -xp.inf, kernel), 0.0)
-    shift = constant(where(held, kernel, -xp.inf).max(axis=0))
+    shift = where(held, constant(kernel), -xp.inf).max(axis=0)
     # Rounding can leave a residue between huge equal numbers, which the comparison cannot.
     excess = where((kernel == shift) & (shift < -1e12) & (shift > -xp.inf), 0.0, kernel - shift)
     return exp(where(excess > 700, 700.0, excess)), shift + offset
