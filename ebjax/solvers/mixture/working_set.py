@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from ..._numerics.backend import is_eager, xp
-from ..._numerics.executor import portable
+from ..._numerics.executor import is_small, portable, small_if
 from ..._numerics.pytree import Array, Tree
 from ..._numerics.staging import bincount, branch, fetch, while_loop, with_capacity
 from ..._passes.units import Rows, fold_units
@@ -104,17 +104,19 @@ def _curvature(problem: Problem, dense: DenseStart, at: Evaluation, index: Array
         )
         return scores.T @ scores
     components = jax.tree.map(lambda array: array[columns], problem.components)
-    return fold_units(
-        _accumulate_curvature,
-        (problem.likelihood, components, is_dense, xp.asarray(problem.total_weight)),
-        xp.zeros((len(index), len(index))),
-        Rows((problem.rows.columns, at.density, at.shift, dense.density), counts),
-        merge=operator.add,
-        # The rows were padded for blocks of the whole grid; larger blocks would pad them again.
-        width=max(len(index), min(width, 512)),
-        keep=False,
-        plain=not problem.costly,
-    )[0]
+    # A wide Hessian costs far more than its kernel values, unless XLA skips its empty tiles.
+    with small_if(is_small() and len(index) <= 2 * _TILE):
+        return fold_units(
+            _accumulate_curvature,
+            (problem.likelihood, components, is_dense, xp.asarray(problem.total_weight)),
+            xp.zeros((len(index), len(index))),
+            Rows((problem.rows.columns, at.density, at.shift, dense.density), counts),
+            merge=operator.add,
+            # The rows were padded for blocks of the whole grid; larger blocks would pad them again.
+            width=max(len(index), min(width, 512)),
+            keep=False,
+            plain=not problem.costly,
+        )[0]
 
 
 def _newton_target(
