@@ -10,6 +10,7 @@ USUAL_ROWS = rule.MOST_ROWS
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="also run the slow cases, as CI does")
+    parser.addoption("--exhaustive", action="store_true", help="also run the slowest variants")
     parser.addoption("--xla", action="store_true", help="run even small problems on XLA")
 
 
@@ -20,8 +21,9 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if item.get_closest_marker("thorough") and not config.getoption("--thorough"):
-            item.add_marker(pytest.mark.skip(reason="needs --thorough"))
+        for tier in "thorough", "exhaustive":
+            if item.get_closest_marker(tier) and not config.getoption(tier):
+                item.add_marker(pytest.mark.skip(reason=f"needs --{tier}"))
 
 
 @pytest.fixture

@@ -123,3 +123,7 @@ FAMILY_LIKELIHOODS = {
 
 def thorough(*values):
     return pytest.param(*values, marks=pytest.mark.thorough)
+
+
+def exhaustive(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)

@@ -10,7 +10,7 @@ from scipy import special, stats
 import ebjax as eb
 
 F = eb.families
-thorough = pytest.mark.thorough
+thorough, exhaustive = pytest.mark.thorough, pytest.mark.exhaustive
 
 
 def means(data, family=None):
@@ -44,12 +44,19 @@ def draw(model, rng, size, spread=0.5):
     }[model]()
 
 
-MODELS = ["normal", "poisson"]
-MODELS += [pytest.param(name, marks=thorough) for name in ("binomial", "variance", "student")]
-
-
-@pytest.mark.parametrize("model", MODELS)
-@pytest.mark.parametrize("size", [1000, 5000])
+@pytest.mark.parametrize(
+    ("model", "size"),
+    [
+        *((model, size) for model in ("normal", "poisson") for size in (1000, 5000)),
+        *(
+            pytest.param(model, size, marks=thorough)
+            for model in ("binomial", "variance")
+            for size in (1000, 5000)
+        ),
+        pytest.param("student", 1000, marks=thorough),
+        pytest.param("student", 5000, marks=exhaustive),
+    ],
+)
 def test_it_is_as_good_as_the_npmle_and_covers(model, size):
     data, theta = draw(model, np.random.default_rng(0), size)
     fit = eb.fit(data)
@@ -273,9 +280,9 @@ def test_jit_and_vmap_match_eager_and_isolate_an_invalid_problem():
 @pytest.mark.parametrize(
     ("model", "size", "slope"),
     [
-        pytest.param("normal", 60, 0.0, marks=thorough),
-        pytest.param("normal", 3000, 1.0, marks=thorough),
-        pytest.param("variance", 60, 0.0, marks=thorough),
+        pytest.param("normal", 60, 0.0, marks=exhaustive),
+        pytest.param("normal", 3000, 1.0, marks=exhaustive),
+        pytest.param("variance", 60, 0.0, marks=exhaustive),
         pytest.param("poisson", 200, 1.0, marks=thorough),
     ],
 )

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from oracle import X, certificate, simulate, thorough
+from oracle import X, certificate, exhaustive, simulate, thorough
 from scipy import integrate, stats
 
 import ebjax as eb
@@ -56,7 +56,7 @@ def test_prior_methods(name):
         thorough("beta", "binomial"),
         thorough("inverse_chi2", "variance"),
         thorough("normal", "student"),
-        thorough("exponential", "poisson"),
+        exhaustive("exponential", "poisson"),
     ],
 )
 def test_posterior_methods(name, model):

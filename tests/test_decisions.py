@@ -55,10 +55,8 @@ def laplace(theta, x):
     "model",
     [
         "poisson",
-        *(
-            pytest.param(m, marks=pytest.mark.thorough)
-            for m in ["binomial", "variance", "student", "custom"]
-        ),
+        *(pytest.param(m, marks=pytest.mark.thorough) for m in ["binomial", "variance", "student"]),
+        pytest.param("custom", marks=pytest.mark.exhaustive),
     ],
 )
 def test_other_models_cover_and_select(model):

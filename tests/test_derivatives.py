@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from oracle import X, log_likelihoods, make_data, simulate, thorough
+from oracle import X, exhaustive, log_likelihoods, make_data, simulate, thorough
 
 import ebjax as eb
 from ebjax import Linear, dist
@@ -90,8 +90,7 @@ def test_float32_programs(case):
     assert_allclose(found, central_difference(loss), rtol=1e-2)
 
 
-@pytest.mark.parametrize("family", [F.Normal(), F.NPMLE(GRID)], ids=repr)
-@pytest.mark.thorough
+@pytest.mark.parametrize("family", [thorough(F.Normal()), exhaustive(F.NPMLE(GRID))], ids=repr)
 def test_second_derivatives(family):
     loss = directional_problem("normal", lambda _: family)
     with jax.enable_x64(True):

@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from oracle import thorough
+from oracle import exhaustive, thorough
 
 import ebjax as eb
 
@@ -41,7 +41,7 @@ def test_four_devices_match_one_and_none_gathers_the_data(task, tmp_path):
     assert_agreed(start(task, tmp_path))
 
 
-@pytest.mark.parametrize("task", ["fits", thorough("gradient"), thorough("families")])
+@pytest.mark.parametrize("task", ["fits", thorough("gradient"), exhaustive("families")])
 def test_two_processes_match_one(task, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
