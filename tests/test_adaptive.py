@@ -5,12 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from oracle import exhaustive, thorough
 from scipy import special, stats
 
 import ebjax as eb
 
 F = eb.families
-thorough, exhaustive = pytest.mark.thorough, pytest.mark.exhaustive
 
 
 def means(data, family=None):
@@ -48,13 +48,9 @@ def draw(model, rng, size, spread=0.5):
     ("model", "size"),
     [
         *((model, size) for model in ("normal", "poisson") for size in (1000, 5000)),
-        *(
-            pytest.param(model, size, marks=thorough)
-            for model in ("binomial", "variance")
-            for size in (1000, 5000)
-        ),
-        pytest.param("student", 1000, marks=thorough),
-        pytest.param("student", 5000, marks=exhaustive),
+        *(thorough(model, size) for model in ("binomial", "variance") for size in (1000, 5000)),
+        thorough("student", 1000),
+        exhaustive("student", 5000),
     ],
 )
 def test_it_is_as_good_as_the_npmle_and_covers(model, size):
@@ -97,7 +93,7 @@ def test_new_units_that_are_precise_or_far_out():
         assert covered((row["lower"], row["upper"]), row["mean"])
 
 
-@pytest.mark.parametrize("kind", [eb.PoissonData, pytest.param(eb.BinomialData, marks=thorough)])
+@pytest.mark.parametrize("kind", [eb.PoissonData, thorough(eb.BinomialData)])
 def test_counts_that_are_all_zero(kind):
     table = eb.fit(kind(np.zeros(200), 20)).summary(kind([5, 0], 20))
     assert 0.15 < table["mean"][0] < 0.26 and table["upper"][0] > 0.33
@@ -105,7 +101,7 @@ def test_counts_that_are_all_zero(kind):
     assert 1e-4 < table["upper"][1] < 3e-3
 
 
-@thorough
+@pytest.mark.thorough
 @pytest.mark.parametrize("family", [None, F.Beta()], ids=["default", "Beta"])
 def test_rare_rates_with_very_unequal_trials(family):
     rng = np.random.default_rng(4)
@@ -115,7 +111,7 @@ def test_rare_rates_with_very_unequal_trials(family):
     assert_allclose(upper, stats.beta.ppf(0.975, 5, 8099), rtol=0.2)
 
 
-@thorough
+@pytest.mark.thorough
 def test_click_rates_with_trials_from_one_to_a_hundred_million():
     rng = np.random.default_rng(5)
     trials = np.ceil(10 ** rng.uniform(0, 8, 10**6)).astype(int)
@@ -280,10 +276,10 @@ def test_jit_and_vmap_match_eager_and_isolate_an_invalid_problem():
 @pytest.mark.parametrize(
     ("model", "size", "slope"),
     [
-        pytest.param("normal", 60, 0.0, marks=exhaustive),
-        pytest.param("normal", 3000, 1.0, marks=exhaustive),
-        pytest.param("variance", 60, 0.0, marks=exhaustive),
-        pytest.param("poisson", 200, 1.0, marks=thorough),
+        exhaustive("normal", 60, 0.0),
+        exhaustive("normal", 3000, 1.0),
+        exhaustive("variance", 60, 0.0),
+        thorough("poisson", 200, 1.0),
     ],
 )
 def test_gradients_match_central_differences(model, size, slope):

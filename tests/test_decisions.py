@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+from oracle import exhaustive, thorough
 from scipy import optimize, stats
 
 import ebjax as eb
@@ -55,8 +56,8 @@ def laplace(theta, x):
     "model",
     [
         "poisson",
-        *(pytest.param(m, marks=pytest.mark.thorough) for m in ["binomial", "variance", "student"]),
-        pytest.param("custom", marks=pytest.mark.exhaustive),
+        *(thorough(m) for m in ["binomial", "variance", "student"]),
+        exhaustive("custom"),
     ],
 )
 def test_other_models_cover_and_select(model):
